@@ -1,0 +1,94 @@
+"""Build TensorRT engines ("plans") with either `tensorrt` or `tensorrt-rtx`, and keep them on disk."""
+
+import hashlib
+import os
+from collections.abc import Iterator
+from functools import cache
+from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from bt_runtime.atomic import atomic_write
+from bt_runtime.errors import EngineError, UnavailableError, missing_extra
+from bt_runtime.model import INPUT, Model
+
+MAX_BATCH = 32
+_RTX = "tensorrt_rtx"
+_DIGEST_BYTES = 32
+
+
+def library() -> Any:
+    for name in ("tensorrt", _RTX):
+        if find_spec(name):
+            return import_module(name)
+    raise UnavailableError(missing_extra("TensorRT", "tensorrt-rtx"))
+
+
+def needs_gpu_to_build(trt: Any) -> bool:
+    return bool(trt.__name__ != _RTX)
+
+
+@cache
+def logger(trt: Any) -> Any:
+    """TensorRT keeps the first logger that it is given for the life of the process."""
+
+    class LastError(trt.ILogger):  # type: ignore[misc]
+        message = "no reason given"
+
+        def log(self, severity: Any, message: str) -> None:
+            if severity in (trt.ILogger.INTERNAL_ERROR, trt.ILogger.ERROR):
+                self.message = " ".join(message.split())[:300]
+
+    return LastError()
+
+
+def checked(trt: Any, result: Any, what: str) -> Any:
+    """TensorRT reports failure by returning None or False."""
+    if result is None or result is False:
+        raise EngineError(f"TensorRT failed to {what}: {logger(trt).message}")
+    return result
+
+
+def build(trt: Any, model: Model, for_this_gpu: bool) -> bytes:
+    """The precision is the file's own. Without a GPU, `tensorrt-rtx` builds for all the GPUs that it knows."""
+    builder = checked(trt, trt.Builder(logger(trt)), "start")
+    strongly_typed = 1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED)
+    network = checked(trt, builder.create_network(strongly_typed), "create a network")
+    parser = trt.OnnxParser(network, logger(trt))
+    if not parser.parse(model.data):
+        raise EngineError(f"TensorRT can't parse {model.source}: {parser.get_error(0).desc()}")
+    config = checked(trt, builder.create_builder_config(), "create a configuration")
+    config.clear_flag(trt.BuilderFlag.TF32)  # it can flip a nearest neighbour or a tree's split
+    if for_this_gpu and not needs_gpu_to_build(trt):
+        config.num_compute_capabilities = 1
+        checked(trt, config.set_compute_capability(trt.ComputeCapability.CURRENT, 0), "target this GPU")
+    profile, size = checked(trt, builder.create_optimization_profile(), "create a profile"), model.info.input_size
+    profile.set_shape(INPUT, (1, size, size), (MAX_BATCH // 2, size, size), (MAX_BATCH, size, size))
+    checked(trt, config.add_optimization_profile(profile) >= 0, "take the batch profile")
+    return bytes(checked(trt, builder.build_serialized_network(network, config), f"build {model.source}"))
+
+
+class PlanCache:
+    """One file for each model, library version and GPU. A plan built without a GPU is filed under none."""
+
+    def __init__(self, trt: Any, model: Model, folder: Path | None) -> None:
+        self._folder = folder or Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "bt-edge")
+        self._key = (model.checksum, trt.__name__, trt.__version__, MAX_BATCH)
+
+    def stored(self, gpu: str) -> Iterator[bytes]:
+        """The plans that may suit, except damaged ones, which TensorRT could crash on."""
+        for path in (self._path(gpu), self._path(None)):
+            if os.path.isfile(path) and os.access(path, os.R_OK):
+                data = path.read_bytes()
+                if hashlib.sha256(plan := data[_DIGEST_BYTES:]).digest() == data[:_DIGEST_BYTES]:
+                    yield plan
+
+    def store(self, gpu: str | None, plan: bytes) -> Path:
+        self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # a plan is code
+        with atomic_write(path := self._path(gpu)) as stream:
+            stream.write(hashlib.sha256(plan).digest() + plan)
+        return path
+
+    def _path(self, gpu: str | None) -> Path:
+        return self._folder / f"{hashlib.sha256(repr((*self._key, gpu)).encode()).hexdigest()[:32]}.plan"

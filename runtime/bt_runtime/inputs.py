@@ -1,0 +1,72 @@
+"""Turn what the caller gave into a stream of jobs, each of which reads one file or array."""
+
+import os
+from collections.abc import Callable, Collection, Iterable, Iterator
+from functools import partial
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from bt_runtime.errors import ScanError
+from bt_runtime.scans.files import find_files, is_archive
+from bt_runtime.scans.reader import read_file
+from bt_runtime.scans.slices import Refusal, Slice, grey_slice
+
+Input = str | os.PathLike[str] | NDArray[Any]
+_LEAST_CHUNK = 2
+
+
+class Scope(NamedTuple):
+    """Slices join into a series only within a scope: a folder, an archive, or files named in a row from a folder."""
+
+    number: int
+    container: str | None  # the folder or archive, as given
+
+
+class Job(NamedTuple):
+    scope: Scope
+    read: Callable[[], Iterable[Slice]] | None  # None only opens the scope, which may turn out to be empty
+    is_large: bool = False
+
+
+def jobs(inputs: Iterable[Input], ignore: Collection[Path] = ()) -> Iterator[Job]:
+    scope, folder = Scope(-1, None), None
+    for number, given in enumerate(inputs):
+        if isinstance(given, np.ndarray):
+            # Copied, because the caller may refill its frame buffer before a worker gets to it.
+            yield Job(Scope(number, None), partial(_read_array, f"<array {number}>", np.array(given)))
+            folder = None
+            continue
+        if not isinstance(given, str | os.PathLike):
+            raise TypeError(f"expected a path or a numpy array, not {type(given).__name__}")
+        path = os.fspath(given)
+        if os.path.isdir(path) or is_archive(path):
+            scope, folder = Scope(number, path), None
+            yield Job(scope, None)
+        elif os.path.dirname(path) != folder:
+            scope, folder = Scope(number, None), os.path.dirname(path)
+        for file in find_files(path, ignore):
+            yield Job(scope, partial(read_file, file), file.source.lower().endswith((".nii", ".nii.gz")))
+
+
+def in_chunks(stream: Iterator[Job], size: int, workers: int) -> Iterator[list[Job]]:
+    """Chunks of `size` jobs, or smaller ones if that would leave workers idle."""
+    start = list(islice(stream, size * workers))
+    size, chunk = min(size, max(_LEAST_CHUNK, -(-len(start) // workers))), []
+    for job in chain(start, stream):
+        chunk.append(job)
+        if len(chunk) == size or job.is_large:
+            yield chunk
+            chunk = []
+    if chunk:
+        yield chunk
+
+
+def _read_array(source: str, pixels: NDArray[Any]) -> list[Slice]:
+    try:
+        return [grey_slice(source, pixels)]
+    except ScanError as error:
+        return [Slice(source, Refusal("error", str(error)))]

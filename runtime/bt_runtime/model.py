@@ -1,0 +1,137 @@
+"""The model file's contract: one ONNX graph, with all that the runtime needs to know in its metadata."""
+
+import hashlib
+import json
+import os
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from google.protobuf.empty_pb2 import Empty
+from google.protobuf.message import DecodeError
+from google.protobuf.unknown_fields import UnknownFieldSet
+
+import bt_models
+from bt_runtime.errors import ModelError, first_line
+
+FORMAT_VERSION = 1
+INFO_KEY, CHECKSUM_KEY = "bt_edge", "bt_edge.sha256"
+INPUT = "images"
+OUTPUTS = ("probabilities", "features", "tumour_map", "brain_score")  # the last two are optional
+PROBABILITIES, FEATURES, TUMOUR_MAP, BRAIN_SCORE = OUTPUTS
+
+_GRAPH_FIELD, _METADATA_FIELD = 7, 14  # of ONNX's ModelProto
+_MAX_BYTES = 2**31  # protobuf's own limit
+
+
+@dataclass(frozen=True)
+class Thresholds:
+    confidence: float = 0.0  # the least probability of an `ok` answer
+    background_confidence: float = 0.0  # the same, for the background class
+    brain_score: float = 0.0  # below this, a slice is `rejected`
+
+
+@dataclass(frozen=True)
+class SeriesRule:
+    """A series has a lesion if this many neighbouring slices, over at least this extent, all show one."""
+
+    min_slices: int = 2
+    min_extent_mm: float = 3.0
+
+
+@dataclass(frozen=True)
+class SelfTest:
+    """Generated inputs, and what exact arithmetic answers to them."""
+
+    images_png_base64: list[str]
+    features: list[list[float]]
+    probabilities: list[list[float]]
+    feature_tolerance: float
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    name: str
+    classes: tuple[str, ...]
+    background: str | None  # the class that means "no lesion", if there is one
+    input_size: int
+    head: str
+    precision: str
+    thresholds: Thresholds = Thresholds()
+    series_rule: SeriesRule = SeriesRule()
+    provenance: dict[str, Any] = field(default_factory=dict)
+    scores: dict[str, Any] = field(default_factory=dict)
+    self_test: SelfTest | None = None
+    format_version: int = FORMAT_VERSION
+
+    def metadata(self, graph: bytes) -> dict[str, str]:
+        """The ONNX metadata for a model with this serialised graph."""
+        text = json.dumps(asdict(self), allow_nan=False)
+        return {INFO_KEY: text, CHECKSUM_KEY: _checksum(graph, text.encode())}
+
+
+@dataclass(frozen=True)
+class Model:
+    source: str
+    info: ModelInfo
+    checksum: str
+    data: bytes = field(repr=False)
+
+
+def load_model(name_or_path: str | os.PathLike[str] | None = None, backend: str = "auto") -> Model:
+    """A shipped model by name, any by path, or the default one for `backend`."""
+    wanted = bt_models.default(backend) if name_or_path is None else name_or_path
+    shipped = bt_models.shipped()
+    path = shipped.get(wanted, Path(wanted)) if isinstance(wanted, str) else Path(wanted)
+    try:
+        if not path.is_file():
+            raise ModelError(f"no model {str(wanted)!r}; give an .onnx file or one of: {', '.join(shipped)}")
+        if path.stat().st_size >= _MAX_BYTES:
+            raise ModelError(f"{path} is over 2 GiB, which no ONNX file is")
+        return parse_model(path.read_bytes(), str(path))
+    except OSError as error:
+        raise ModelError(f"can't read the model {path}: {error.strerror}") from error
+
+
+def parse_model(data: bytes, source: str) -> Model:
+    try:
+        parts = _fields(data)
+        graph = parts[_GRAPH_FIELD][0]
+        metadata = {entry[1][0]: entry.get(2, [b""])[0] for entry in map(_fields, parts.get(_METADATA_FIELD, ()))}
+    except (DecodeError, KeyError) as error:
+        raise ModelError(f"{source} is damaged or is not an ONNX file; copy or export it again") from error
+    if (text := metadata.get(INFO_KEY.encode())) is None:
+        raise ModelError(f"{source} is an ONNX file without bt-edge's metadata; make one with `bt-export export`")
+    try:
+        info = json.loads(text)
+        if info["format_version"] > FORMAT_VERSION:
+            raise ModelError(
+                f"{source} has model format {info['format_version']}, but this release reads up to {FORMAT_VERSION}; "
+                "upgrade bt-edge"
+            )
+        checksum = _checksum(graph, text)
+        if metadata.get(CHECKSUM_KEY.encode()) != checksum.encode():
+            raise ModelError(f"{source} is damaged or was edited: its checksum is wrong; copy or export it again")
+        info["classes"] = tuple(info["classes"])
+        info["thresholds"] = Thresholds(**info["thresholds"])
+        info["series_rule"] = SeriesRule(**info["series_rule"])
+        info["self_test"] = info["self_test"] and SelfTest(**info["self_test"])
+        return Model(source, ModelInfo(**info), checksum, data)
+    except (KeyError, TypeError, ValueError) as error:
+        raise ModelError(f"{source} has damaged metadata ({first_line(error)}); copy or export it again") from error
+
+
+def _fields(message: bytes) -> dict[int, list[bytes]]:
+    """A protobuf message's byte-valued fields by number, which spares the runtime the onnx package."""
+    found: dict[int, list[bytes]] = {}
+    items: Any = UnknownFieldSet(Empty.FromString(message))
+    for item in items:
+        if isinstance(data := item.data, bytes):
+            found.setdefault(item.field_number, []).append(data)
+    return found
+
+
+def _checksum(graph: bytes, info: bytes) -> str:
+    digest = hashlib.sha256(graph)
+    digest.update(info)
+    return digest.hexdigest()

@@ -1,0 +1,1 @@
+"""Results as pictures: overlays, and the report that is made of them."""

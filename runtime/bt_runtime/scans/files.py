@@ -1,0 +1,128 @@
+"""Find the files under the paths that the user gave, each once, in a fixed order, without reading them."""
+
+import os
+import re
+import stat
+import zipfile
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass
+from functools import lru_cache, partial
+from pathlib import Path
+from typing import IO
+
+from bt_runtime.errors import ScanError, first_line
+from bt_runtime.scans import limits
+
+
+@dataclass(frozen=True, slots=True)
+class File:
+    source: str
+    open: Callable[[], tuple[IO[bytes], int]]  # the stream and its size in bytes
+    named: bool  # given outright, so it can't be a stray
+
+
+def find_files(path: str, ignore: Collection[Path] = ()) -> Iterator[File]:
+    """Whatever can't be listed is yielded too, as a file that fails to open."""
+    if os.path.isdir(path):
+        yield from _walk(path, Path(path).resolve(), {folder.resolve() for folder in ignore})
+    elif os.path.basename(path).upper() == "DICOMDIR":
+        yield from _listed(path)
+    else:
+        yield from _file_or_archive(path, named=True)
+
+
+def find_again(source: str) -> File:
+    """The file that a result names, which may lie inside an archive."""
+    for at in re.finditer(r"\.zip(?=/)", source, re.IGNORECASE):
+        if os.path.isfile(archive := source[: at.end()]):
+            return _members(archive, os.path.getmtime(archive)).get(source) or _failing(source, FileNotFoundError())
+    return File(source, partial(_open_file, source), named=True)
+
+
+@lru_cache(maxsize=1)
+def _members(archive: str, _modified: float) -> dict[str, File]:
+    return {file.source: file for file in _file_or_archive(archive, named=True)}
+
+
+def is_archive(path: str) -> bool:
+    return path.lower().endswith(".zip")
+
+
+def _walk(folder: str, root: Path, passed: set[Path], outside: bool = False) -> Iterator[File]:
+    """`passed` holds what to pass over. Only what lies outside `root` joins it, so it stays small."""
+    try:
+        names = sorted(os.listdir(folder))
+    except OSError as error:
+        yield _failing(folder, error)
+        return
+    for name in names:
+        path = os.path.join(folder, name)
+        is_link = os.path.islink(path)
+        if outside or is_link:
+            target = Path(os.path.realpath(path))
+            reached_anyway = target.is_relative_to(root) or root.is_relative_to(target)  # the latter is a loop
+            if (reached_anyway and os.path.exists(target)) or target in passed:
+                continue
+            passed.add(target)
+        if not os.path.isdir(path):
+            yield from _file_or_archive(path, named=False)
+        elif outside or is_link or Path(path).resolve() not in passed:
+            yield from _walk(path, root, passed, outside or is_link)
+
+
+def _listed(path: str) -> Iterator[File]:
+    from bt_runtime.scans.dicomdir import listed_paths
+
+    try:
+        stream, size = _open_file(path)
+        with stream:
+            limits.check_bytes("the file", size)
+            paths = listed_paths(path, stream.read())
+    except Exception as error:  # pydicom raises many kinds on damaged input
+        yield _failing(path, error)
+    else:
+        yield from (File(listed, partial(_open_file, listed), named=True) for listed in paths)
+
+
+def _file_or_archive(path: str, named: bool) -> Iterator[File]:
+    if not is_archive(path) or Path(path).name.startswith("._"):
+        yield File(path, partial(_open_file, path), named)
+        return
+    try:
+        _open_file(path)[0].close()
+        archive = zipfile.ZipFile(path)  # closes when the last of its members has been read and dropped
+        members = sorted((member for member in archive.infolist() if not member.is_dir()), key=lambda m: m.filename)
+        if len(members) > limits.MAX_ARCHIVE_FILES:
+            raise ScanError(f"the archive holds {len(members):,} files, over the limit of {limits.MAX_ARCHIVE_FILES:,}")
+        unpacked = sum(member.file_size for member in members)
+        limits.check_bytes("the archive", unpacked, limits.MAX_ARCHIVE_BYTES)
+        limits.check_packing(unpacked, Path(path).stat().st_size)
+    except (OSError, ScanError) as error:
+        yield _failing(path, error)
+    except Exception as error:  # zipfile raises many kinds on damaged input
+        yield _failing(path, ScanError(f"damaged zip archive: {first_line(error)}"))
+    else:
+        for member in members:
+            yield File(f"{path}/{member.filename}", partial(_open_member, archive, member), named=False)
+
+
+def _open_file(path: str) -> tuple[IO[bytes], int]:
+    status = os.stat(path)
+    if not stat.S_ISREG(status.st_mode):  # opening a pipe would wait for ever
+        raise ScanError("not a regular file")
+    return open(path, "rb", buffering=0), status.st_size
+
+
+def _open_member(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> tuple[IO[bytes], int]:
+    if member.flag_bits & 1:
+        raise ScanError("the archive is encrypted; unpack it first")
+    if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):  # the others inflate without bound
+        raise ScanError("the archive is packed with a method other than deflate; unpack it first")
+    return archive.open(member), member.file_size
+
+
+def _failing(source: str, error: Exception) -> File:
+    def fail() -> tuple[IO[bytes], int]:
+        raise error
+
+    return File(source, fail, named=True)

@@ -1,0 +1,91 @@
+"""JPEG, PNG, TIFF and BMP. Pillow reads the header, so that limits apply first; OpenCV decodes, as it is faster."""
+
+import io
+from collections.abc import Iterator
+from typing import Any
+
+import cv2
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image, TiffImagePlugin
+
+from bt_runtime.errors import ScanError
+from bt_runtime.scans import limits
+from bt_runtime.scans.slices import Place, Slice, grey_slice, inverted
+
+_GREY = cv2.IMREAD_GRAYSCALE | cv2.IMREAD_ANYDEPTH  # applies EXIF rotation
+_DAMAGED = "the image is truncated or damaged"
+
+
+def read(source: str, data: bytes) -> Iterator[Slice]:
+    buffer = np.frombuffer(data, np.uint8)
+    if data.startswith((b"II", b"MM")):
+        yield from _read_tiff(source, data, buffer)
+        return
+    stream = io.BytesIO(data)
+    try:
+        header = Image.open(stream)
+    except Image.DecompressionBombError as error:
+        raise ScanError(f"the header claims more than the limit of {limits.MAX_SLICE_PIXELS:,} pixels") from error
+    except OSError as error:
+        raise ScanError(_DAMAGED) from error
+    limits.check_pixels(header.height, header.width)
+    is_jpeg = data.startswith(b"\xff")
+    if is_jpeg and data.rfind(b"\xff\xd9", stream.tell()) < 0:
+        raise ScanError(_DAMAGED)
+    pixels = cv2.imdecode(buffer, _GREY)
+    if pixels is None or (is_jpeg and _ends_early(pixels)):
+        raise ScanError(_DAMAGED)
+    yield grey_slice(source, pixels)
+
+
+def _ends_early(pixels: NDArray[Any]) -> bool:
+    """libjpeg fills the rows that it has no data for with mid-grey; EXIF rotation may put them at any edge."""
+    if 128 not in (pixels.item(0, 0), pixels.item(-1, -1)):
+        return False
+    edges = (pixels[0], pixels[-1], pixels[:, 0], pixels[:, -1])
+    return sum(bool((edge == 128).all()) for edge in edges) == 1
+
+
+def _read_tiff(source: str, data: bytes, buffer: NDArray[np.uint8]) -> Iterator[Slice]:
+    pages = _tiff_pages(data)
+    # OpenCV turns only integer colour into grey itself.
+    flags = cv2.IMREAD_UNCHANGED if pages[0].get(TiffImagePlugin.SAMPLEFORMAT, (1,))[0] == 3 else _GREY
+    decoded, images = cv2.imdecodemulti(buffer, flags)
+    if not decoded or len(images) != len(pages):
+        raise ScanError(_DAMAGED)
+    kept = [index for index, page in enumerate(pages) if not page.get(254, 0) & 1] or [0]  # not the thumbnails
+    for index in kept:
+        pixels = images[index]
+        if pages[index].get(TiffImagePlugin.PHOTOMETRIC_INTERPRETATION) == 0 and pixels.dtype != np.uint8:
+            pixels = inverted(pixels)  # white is zero, which OpenCV honours at 8 bits only
+        if len(kept) == 1:
+            yield grey_slice(source, pixels)
+        else:
+            yield grey_slice(source, pixels, place=Place(source, number=index), frame=index)
+
+
+def _tiff_pages(data: bytes) -> list[TiffImagePlugin.ImageFileDirectory_v2]:
+    """Read the directories alone: `Image.open` refuses sample formats that OpenCV decodes."""
+    stream, header = io.BytesIO(data), data[: 16 if b"+" in data[2:4] else 8]
+    pages: list[TiffImagePlugin.ImageFileDirectory_v2] = []
+    offsets = set()
+    offset = TiffImagePlugin.ImageFileDirectory_v2(header).next
+    total_bytes = 0
+    while offset:
+        page = TiffImagePlugin.ImageFileDirectory_v2(header)
+        stream.seek(offset)
+        page.load(stream)
+        if offset in offsets or TiffImagePlugin.IMAGELENGTH not in page or TiffImagePlugin.IMAGEWIDTH not in page:
+            raise ScanError(_DAMAGED)
+        offsets.add(offset)
+        pages.append(page)
+        rows, columns = page[TiffImagePlugin.IMAGELENGTH], page[TiffImagePlugin.IMAGEWIDTH]
+        limits.check_pixels(rows, columns, len(pages))
+        total_bytes += rows * columns * sum(page.get(TiffImagePlugin.BITSPERSAMPLE, (1,))) // 8
+        limits.check_bytes("the pixel data", total_bytes)
+        limits.check_packing(total_bytes, len(data))
+        offset = page.next
+    if not pages:
+        raise ScanError(_DAMAGED)
+    return pages

@@ -1,0 +1,49 @@
+"""How many threads to use, and a bounded, ordered way to use them."""
+
+import math
+import os
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Executor, Future
+from pathlib import Path
+from typing import TypeVar
+
+A = TypeVar("A")
+B = TypeVar("B")
+
+
+def usable_cores(root: Path = Path("/")) -> int:
+    """The affinity mask's size, capped by the tightest cgroup quota. The engines themselves ignore quotas."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    for line in _text(root / "proc/self/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        own = Path(path.lstrip("/"))
+        for level in (own, *own.parents):
+            folder = root / "sys/fs/cgroup" / controllers / level
+            words = (_text(folder / name) for name in ("cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us"))
+            match " ".join(words).split() if not controllers or "cpu" in controllers.split(",") else []:
+                case [quota, period] if quota.isdigit():
+                    cores = min(cores, math.ceil(int(quota) / int(period)))
+    return max(cores, 1)
+
+
+def _text(path: Path) -> str:
+    try:
+        return path.read_text()
+    except OSError:
+        return ""
+
+
+def ordered_map(pool: Executor, function: Callable[[A], B], items: Iterable[A], ahead: int) -> Iterator[B]:
+    """Like `pool.map`, but it takes at most `ahead` items more than it has given results for."""
+    running: deque[Future[B]] = deque()
+    try:
+        for item in items:
+            running.append(pool.submit(function, item))
+            while running and (len(running) > ahead or running[0].done()):
+                yield running.popleft().result()
+        while running:
+            yield running.popleft().result()
+    finally:
+        for future in running:
+            future.cancel()
