@@ -1,0 +1,1 @@
+"""From class folders and manifests to labelled, grouped and split slices."""

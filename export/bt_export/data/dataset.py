@@ -1,0 +1,132 @@
+"""Read every listed scan through the runtime's reader, and hold the fitted slices in memory."""
+
+import hashlib
+import logging
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from tqdm import tqdm
+
+from bt_export.data.labels import Classes
+from bt_export.data.listing import Box, Entry, list_entries
+from bt_export.data.volumes import head_slices
+from bt_export.errors import DataError
+from bt_export.recipe import Labels
+from bt_runtime.fit import fit
+from bt_runtime.scans.files import find_files
+from bt_runtime.scans.reader import read_file
+from bt_runtime.scans.slices import Refusal, Slice
+
+log = logging.getLogger(__name__)
+
+NO_FOLD = -1
+_NO_BOX = (math.nan,) * 4
+
+
+@dataclass(frozen=True)
+class Slices:
+    """Columns of equal length."""
+
+    sources: NDArray[np.object_]
+    images: NDArray[np.uint8]  # exactly what the runtime gives the model
+    canvases: NDArray[np.uint8]  # the same crop with more pixels, to augment from
+    allowed: NDArray[np.bool_]  # which classes the label allows
+    boxes: NDArray[np.float32]  # in fractions of the crop; NaN if unknown
+    holds_brain: NDArray[np.float32]  # 1, 0, or NaN if unclear
+    from_volume: NDArray[np.bool_]
+    groups: NDArray[np.object_]  # "" if unknown
+    folds: NDArray[np.int64]
+
+    def __len__(self) -> int:
+        return len(self.sources)
+
+    def __getitem__(self, rows: NDArray[Any]) -> "Slices":
+        return Slices(*(getattr(self, column.name)[rows] for column in fields(self)))
+
+    def scored(self) -> NDArray[np.bool_]:
+        """The slices to score and calibrate on: not the many easy ones of whole heads, unless a class has no others."""
+        needed = ~self.allowed[~self.from_volume].any(axis=0)
+        return np.asarray(~self.from_volume | self.allowed[:, needed].any(axis=1))
+
+    def digest(self) -> str:
+        """Changes when anything that training sees does."""
+        digest = hashlib.sha256()
+        for column in (self.images, self.allowed, self.boxes, self.holds_brain):
+            digest.update(column.tobytes())
+        return digest.hexdigest()
+
+
+def load_slices(sources: Sequence[Path], rules: Labels, size: int) -> tuple[Slices, Classes]:
+    entries = [entry for source in sources for entry in list_entries(source)]
+    classes = Classes((entry.label for entry in entries), rules)
+    rows = []
+    refused: defaultdict[str, list[str]] = defaultdict(list)
+    with tqdm(desc="reading", unit=" slices", disable=None, leave=False) as bar:
+        for entry, allowed in _merged(entries, classes):
+            is_background = allowed == [name == classes.background for name in classes.names]
+            for found, holds_brain in _read(entry.path, is_background):
+                bar.update()
+                if isinstance(found.content, Refusal):
+                    refused[found.content.kind].append(f"{found.source}: {found.content.reason}")
+                elif (row := _row(found, found.content, entry, allowed, holds_brain, size)) is not None:
+                    rows.append(row)
+                elif found.place is None:
+                    refused["rejected"].append(f"{found.source}: blank")
+    if faults := refused["error"]:
+        raise DataError(f"{len(faults)} files can't be read; mend or remove them:\n  " + "\n  ".join(faults[:20]))
+    if left_out := refused["rejected"]:
+        log.warning("left out %d inputs that are not brain MR slices, such as %s", len(left_out), left_out[0])
+    if not rows:
+        raise DataError("found no scans to train on")
+    types = (object, np.uint8, np.uint8, bool, np.float32, np.float32, bool, object, np.int64)
+    return Slices(*(np.array(c, t) for c, t in zip(zip(*rows, strict=True), types, strict=True))), classes
+
+
+def _merged(entries: list[Entry], classes: Classes) -> list[tuple[Entry, list[bool]]]:
+    """A file may stand in several manifests: it counts once, with all that they know of it."""
+    merged: dict[Path, tuple[Entry, list[bool]]] = {}
+    for entry in entries:
+        allowed, path = classes.allowed(entry.label), entry.path.resolve()
+        if path in merged:
+            first, first_allowed = merged[path]
+            allowed = [a and b for a, b in zip(allowed, first_allowed, strict=True)]
+            if not any(allowed):
+                raise DataError(f"{entry.path} is labelled both {first.label!r} and {entry.label!r}")
+            if len({first.fold, entry.fold} - {None}) > 1:
+                raise DataError(f"{entry.path} is in both fold {first.fold} and fold {entry.fold}")
+            fold = entry.fold if first.fold is None else first.fold
+            entry = Entry(first.path, first.label, first.group or entry.group, fold, first.box or entry.box)
+        merged[path] = entry, allowed
+    return list(merged.values())
+
+
+def _read(path: Path, is_background: bool) -> Iterator[tuple[Slice, float]]:
+    for file in find_files(str(path)):
+        found = list(read_file(file))
+        is_nifti = file.source.lower().endswith((".nii", ".nii.gz")) and len(found) > 1 and Path(file.source).is_file()
+        if is_background and is_nifti:
+            yield from head_slices(Path(file.source))
+        else:  # a series runs past both ends of the brain
+            yield from ((one, math.nan if one.place and one.source != str(path) else 1.0) for one in found)
+
+
+def _row(
+    found: Slice, pixels: NDArray[Any], entry: Entry, allowed: list[bool], holds_brain: float, size: int
+) -> tuple[Any, ...] | None:
+    upright = found.view.upright(pixels)
+    image, canvas = (fit(upright, side, found.view.aspect) for side in (size, size * 5 // 4))
+    if image is None or canvas is None:
+        return None
+    box: Box = _NO_BOX
+    if entry.box:
+        in_pixels = tuple(np.multiply(entry.box, pixels.shape[::-1] * 2))
+        box = image[1].fractions(found.view.box_to_upright(in_pixels, pixels.shape))
+    group = entry.group or (found.place and (found.place.study_uid or found.place.stack)) or ""
+    fold = NO_FOLD if entry.fold is None else entry.fold
+    return found.source, image[0], canvas[0], allowed, box, holds_brain, found.frame is not None, group, fold

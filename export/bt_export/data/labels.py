@@ -1,0 +1,41 @@
+"""From labels as people spell them to the model's classes."""
+
+from collections import Counter
+from collections.abc import Iterable
+
+from bt_export.errors import DataError
+from bt_export.recipe import Labels
+
+
+class Classes:
+    """The sorted class names, and which of them each label allows."""
+
+    def __init__(self, labels: Iterable[str], rules: Labels) -> None:
+        self._aliases = {_key(alias): _key(name) for alias, name in rules.aliases.items()}
+        spellings = {self._resolve(label): label for label, _ in reversed(Counter(labels).most_common())}
+        for name in (rules.background, rules.any_lesion, *rules.aliases.values()):
+            if _key(name) in spellings:
+                spellings[_key(name)] = name
+        self._any_lesion = _key(rules.any_lesion)
+        if set(spellings) - {self._any_lesion, _key(rules.background)}:  # otherwise it is a class of its own
+            spellings.pop(self._any_lesion, None)
+        self._keys = sorted(spellings)
+        self.names = tuple(spellings[key] for key in self._keys)
+        self.background = spellings.get(_key(rules.background))
+        if len(self.names) < 2:
+            raise DataError(f"found only the classes {list(self.names)}; training needs at least two")
+
+    def allowed(self, label: str) -> list[bool]:
+        key = self._resolve(label)
+        if key == self._any_lesion:
+            return [name != self.background for name in self.names]
+        return [key == other for other in self._keys]
+
+    def _resolve(self, label: str) -> str:
+        return self._aliases.get(_key(label), _key(label))
+
+
+def _key(label: str) -> str:
+    """Letter case, spaces and inner separators don't make a class; a closing sign, as in "IDH-", does."""
+    text = label.strip().casefold().replace("tumour", "tumor")
+    return text[:-1].translate({ord(separator): None for separator in " _-"}) + text[-1:]

@@ -1,0 +1,89 @@
+"""List the labelled files in a manifest or a tree of class folders."""
+
+import csv
+import io
+from dataclasses import dataclass
+from pathlib import Path
+
+from bt_export.errors import DataError
+
+TEST_FOLD = 0
+Box = tuple[float, ...]  # x0, y0, x1, y1, as fractions of the stored image's width and height
+
+_BOX_COLUMNS = ("x0", "y0", "x1", "y1")
+_TEST_FOLDERS = frozenset(("test", "testing"))
+_SPLIT_FOLDERS = _TEST_FOLDERS | {"train", "training", "val", "valid", "validation"}
+
+
+@dataclass(frozen=True)
+class Entry:
+    path: Path  # a file, or a folder of them
+    label: str
+    group: str | None = None
+    fold: int | None = None
+    box: Box | None = None
+
+
+def list_entries(source: Path) -> list[Entry]:
+    if not source.exists():
+        raise DataError(f"{source} does not exist; expected a manifest or a folder of class folders")
+    entries = _class_folders(source) if source.is_dir() else _manifest(source)
+    if not entries:
+        raise DataError(f"{source} holds no labelled scans; expected a manifest's rows or one folder for each class")
+    return entries
+
+
+def _class_folders(root: Path, fold: int | None = None) -> list[Entry]:
+    entries = []
+    for folder in sorted(root.iterdir()):
+        name = folder.name.casefold()
+        if not folder.is_dir() or name.startswith((".", "__")):
+            continue
+        if name in _SPLIT_FOLDERS:
+            entries += _class_folders(folder, TEST_FOLD if name in _TEST_FOLDERS else None)
+        else:
+            entries.append(Entry(folder, folder.name, fold=fold))
+    return entries
+
+
+def _manifest(path: Path) -> list[Entry]:
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise DataError(f"{path} is not UTF-8 text; save it as CSV UTF-8") from error
+    for delimiter in ",;\t|":
+        rows = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
+        try:
+            headers = ([cell.strip().casefold() for cell in row] for row in rows)
+            header = next((names for names in headers if {"path", "label"} <= set(names)), None)
+            if header:
+                filled = (cells for row in rows if any(cells := [cell.strip() for cell in row]))
+                return [_entry(header, cells, path.parent) for cells in filled]
+        except (ValueError, csv.Error) as error:
+            raise DataError(f"{path}, line {rows.line_num}: {error}") from error
+    raise DataError(f"{path} has no header row that names the columns 'path' and 'label'")
+
+
+def _entry(header: list[str], cells: list[str], folder: Path) -> Entry:
+    if any(cells[len(header) :]):
+        raise ValueError(f"found {len(cells)} values under {len(header)} columns; quote those that hold the separator")
+    row = dict.fromkeys(("path", "label", "group", "fold", *_BOX_COLUMNS), "") | dict(zip(header, cells, strict=False))
+    if not (row["path"] and row["label"]):
+        raise ValueError("both the path and the label are needed")
+    path = folder / row["path"].replace("\\", "/")
+    if not path.exists():
+        raise ValueError(f"{row['path']} does not exist; paths are relative to the manifest's folder")
+    fold = _number(row, "fold") if row["fold"] else None
+    if fold is not None and not (fold.is_integer() and fold >= 0):
+        raise ValueError(f"the fold is {row['fold']!r}; expected a whole number from 0")
+    box = tuple(_number(row, column) for column in _BOX_COLUMNS) if any(row[c] for c in _BOX_COLUMNS) else None
+    if box and not (0 <= box[0] < box[2] <= 1 and 0 <= box[1] < box[3] <= 1):
+        raise ValueError(f"the box is {box}; expected fractions from 0 to 1, with x0 < x1 and y0 < y1")
+    return Entry(path, row["label"], row["group"] or None, None if fold is None else int(fold), box)
+
+
+def _number(row: dict[str, str], column: str) -> float:
+    try:
+        return float(row[column].replace(",", "."))
+    except ValueError:
+        raise ValueError(f"{column} is {row[column]!r}; expected a number") from None

@@ -1,0 +1,96 @@
+"""A run folder: `run.json` says what is trained on what, and `checkpoint.pt` how far it has come."""
+
+import logging
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from pydantic import BaseModel, ValidationError
+
+from bt_export.data.dataset import Slices, load_slices
+from bt_export.data.splits import split
+from bt_export.errors import RunError
+from bt_export.network import LesionNet
+from bt_export.recipe import Recipe
+from bt_runtime.atomic import atomic_write
+from bt_runtime.errors import first_line
+
+log = logging.getLogger(__name__)
+
+
+class Plan(BaseModel, frozen=True):
+    """All that decides a run's result."""
+
+    recipe: Recipe
+    data: tuple[Path, ...]
+    validation_fold: int | None = None
+    seed: int = 0
+    teacher: Path | None = None  # a finished run to distil
+
+
+class Data(NamedTuple):
+    training: Slices
+    validation: Slices
+    classes: tuple[str, ...]
+    background: int | None
+
+    def digest(self) -> str:
+        return self.training.digest()[:32] + self.validation.digest()[:32]
+
+
+class Run:
+    def __init__(self, folder: Path, plan: Plan) -> None:
+        self.folder, self.plan = folder, plan
+        self._checkpoint = folder / "checkpoint.pt"
+
+    @classmethod
+    def open(cls, folder: Path) -> "Run":
+        try:
+            return cls(folder, Plan.model_validate_json((folder / "run.json").read_bytes()))
+        except (OSError, ValidationError) as error:
+            raise RunError(f"{folder} holds no readable run.json; expected a folder from `bt-export train`") from error
+
+    @classmethod
+    def start(cls, folder: Path, plan: Plan) -> "Run":
+        """A new run, or the one in `folder` if it has the same plan."""
+        run = cls(folder, plan)
+        if run._checkpoint.exists() and cls.open(folder).plan != plan:
+            raise RunError(f"{folder} holds a run with other settings; repeat its command, or give another --output")
+        folder.mkdir(parents=True, exist_ok=True)
+        with atomic_write(folder / "run.json") as stream:
+            stream.write(plan.model_dump_json(indent=2).encode())
+        return run
+
+    def load_data(self) -> Data:
+        slices, classes = load_slices(self.plan.data, self.plan.recipe.labels, self.plan.recipe.network.size)
+        training, validation = split(slices, classes.names, self.plan.validation_fold, self.plan.seed)
+        for name, part in (("training", training), ("validation", validation)):
+            log.info("%s: %d slices in %d groups", name, len(part), len(set(part.groups)))
+        background = classes.names.index(classes.background) if classes.background else None
+        return Data(training, validation, classes.names, background)
+
+    def new_network(self, data: Data, load_weights: bool) -> LesionNet:
+        return LesionNet(self.plan.recipe.network, len(data.classes), data.background, load_weights)
+
+    def load_checkpoint(self, data: Data) -> dict[str, Any] | None:
+        if not self._checkpoint.exists():
+            return None
+        try:
+            state: dict[str, Any] = torch.load(self._checkpoint, map_location="cpu", weights_only=True)
+        except Exception as error:  # torch raises many kinds on a damaged file
+            raise RunError(f"{self._checkpoint} is damaged: {first_line(error)}") from error
+        if state["data"] != data.digest():
+            raise RunError(f"the data has changed since the run in {self.folder} began; train again into a new folder")
+        return state
+
+    def save_checkpoint(self, data: Data, state: dict[str, Any]) -> None:
+        with atomic_write(self._checkpoint) as stream:
+            torch.save(state | {"data": data.digest()}, stream)
+
+    def trained_network(self, data: Data) -> LesionNet:
+        state, epochs = self.load_checkpoint(data), self.plan.recipe.schedule.epochs
+        if state is None or len(state["history"]) < epochs:
+            raise RunError(f"the run in {self.folder} is unfinished; repeat its `bt-export train` command to resume it")
+        network = self.new_network(data, load_weights=False)
+        network.load_state_dict(state["averaged"])
+        return network.eval()
