@@ -1,0 +1,1 @@
+"""Measure latency, throughput and memory on this device."""
