@@ -1,0 +1,24 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from bt_runtime import Classifier
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def classifier():
+    return Classifier(backend="onnxruntime")
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    if not os.environ.get("BT_DATA"):
+        pytest.skip("set BT_DATA to the folder of the real data")
+    return Path(os.environ["BT_DATA"]).resolve()

@@ -1,0 +1,46 @@
+import cv2
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import array_shapes, arrays
+
+from bt_runtime.fit import fit
+from tests.helpers import head
+
+
+@given(st.floats(1e-3, 1e4), st.floats(-50, 50))
+def test_rescaling_changes_nothing(slope, offset):
+    clean, crop = fit(head(), 160)
+    image, other = fit((head() + np.float64(offset)) * slope, 160)
+    assert vars_of(other) == pytest.approx(vars_of(crop), abs=0.2)
+    assert np.abs(image.astype(int) - clean).mean() < 0.5
+
+
+def vars_of(crop):
+    return [crop.left, crop.top, crop.width, crop.height]
+
+
+@pytest.mark.parametrize("scale", [0.75, 3, 12])
+def test_margins_and_resolution_change_little(scale):
+    clean = fit(head(), 160)[0]
+    changed = cv2.resize(np.pad(head(), ((10, 90), (120, 0))), None, fx=scale, fy=scale, interpolation=cv2.INTER_CUBIC)
+    assert np.corrcoef(fit(changed, 160)[0].ravel(), clean.ravel())[0, 1] > 0.97
+
+
+def test_proportions_are_true():
+    disc = cv2.ellipse(np.zeros((100, 400), np.uint8), (200, 50), (160, 40), 0, 0, 360, 200, -1)
+    inside = fit(disc, 160, aspect=4)[0] > 100
+    assert inside.any(axis=0).sum() == pytest.approx(inside.any(axis=1).sum(), abs=4)
+
+
+@given(
+    arrays(st.sampled_from([np.uint8, np.int16, np.uint32, bool]), array_shapes(min_dims=2, max_dims=2, max_side=40))
+)
+def test_any_pixels_fit_or_are_blank(pixels):
+    fitted = fit(pixels, 32)
+    assert fitted is None or (fitted[0].shape, fitted[0].dtype, bool(pixels.min() < pixels.max())) == (
+        (32, 32),
+        np.uint8,
+        True,
+    )

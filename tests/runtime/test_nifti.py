@@ -1,0 +1,89 @@
+import gzip
+import itertools
+
+import nibabel
+import numpy as np
+import pytest
+
+from tests.helpers import assert_same, put, stack, volume, write_series
+
+SLICES = stack()
+
+
+@pytest.fixture(scope="module")
+def clean(classifier, tmp_path_factory):
+    return classifier.predict(write_series(tmp_path_factory.mktemp("clean"), SLICES))
+
+
+def save(image, path):
+    nibabel.save(image, path)
+    return path
+
+
+@pytest.mark.parametrize("axes", list(itertools.permutations(range(3))))
+@pytest.mark.parametrize("flips", [(1, 1, 1), (-1, 1, -1), (1, -1, 1)])
+def test_any_axis_order_matches_dicom(classifier, clean, tmp_path, axes, flips):
+    image = volume(SLICES).as_reoriented(np.column_stack([axes, flips]))
+    found = classifier.predict(save(image, tmp_path / "a.nii"))
+    assert_same(found, clean)
+    stored = np.take(np.asarray(image.dataobj), found.slices[3].frame, axis=axes[2])
+    assert stored[tuple(map(int, found.slices[3].lesion.peak))] > 16 * 170, "the peak is on the bright mass"
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda voxels, affine: nibabel.Nifti2Image(voxels, affine),
+        lambda voxels, affine: nibabel.Nifti1Image(voxels[..., None], affine),
+        lambda voxels, affine: nibabel.Nifti1Image(voxels / 7.0 - 100, affine),
+        lambda voxels, affine: nibabel.Nifti1Image(voxels / 7.0, affine, dtype=np.int16),
+        lambda voxels, affine: nibabel.Nifti1Image(voxels, affine, nibabel.Nifti1Header(endianness=">")),
+    ],
+)
+def test_other_encodings(classifier, clean, tmp_path, change):
+    image = volume(SLICES)
+    assert_same(classifier.predict(save(change(image.dataobj, image.affine), tmp_path / "a.nii.gz")), clean)
+
+
+def test_nan_is_background(classifier, clean, tmp_path):
+    slices = np.array(SLICES, np.float32)
+    slices[:, :8, :8], slices[:, -1, -1] = np.nan, np.inf
+    found = classifier.predict(save(volume(slices), tmp_path / "a.nii"))
+    assert_same(found, clean)
+    assert "NaN" in found.notes[0]
+
+
+def test_4d_is_named(classifier, tmp_path):
+    found = classifier.predict(
+        save(nibabel.Nifti1Image(np.ones((32, 32, 8, 3), np.int16), np.eye(4)), tmp_path / "a.nii")
+    )
+    assert found.status == "error"
+    assert "4-D" in found.reason
+
+
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+def test_truncated_or_oversized(classifier, tmp_path, pack):
+    data = pack(volume(SLICES).to_bytes())
+    found = classifier.predict(put(tmp_path / "a.nii", data[: len(data) * 3 // 4]))
+    assert (found.status, found.slices) == ("error", None)
+    header = volume(SLICES).header
+    header.set_data_shape((2000, 2000, 2000))
+    assert "limit" in classifier.predict(put(tmp_path / "b.nii", pack(header.binaryblock + bytes(999)))).reason
+
+
+def test_a_changed_byte_fails_the_checksum(classifier, tmp_path):
+    data = bytearray(gzip.compress(volume(SLICES).to_bytes(), compresslevel=0))
+    data[300_000] ^= 1
+    assert classifier.predict(put(tmp_path / "a.nii.gz", data)).status == "error"
+
+
+def test_volumes_come_one_by_one(classifier, tmp_path):
+    path = save(volume(SLICES), tmp_path / "a.nii")
+    assert [len(result.slices) for result in classifier.predict_many([path, path, path])] == [6] * 3
+
+
+def test_a_real_head_is_sliced_axially_in_any_axis_order(classifier, real_data, tmp_path):
+    path = real_data / "heads/ixi079_t1.nii.gz"
+    found = classifier.predict(save(nibabel.as_closest_canonical(nibabel.load(path)), tmp_path / "a.nii"))
+    assert [one.probabilities for one in found.slices] == [one.probabilities for one in classifier.predict(path).slices]
+    assert found.label == "notumor"
