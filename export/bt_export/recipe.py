@@ -54,9 +54,9 @@ class Schedule(_Table):
     label_smoothing: Share = 0.05
     averaged_share: Share = 0.1
     volume_slices: NonNegativeFloat = 0.3
+    untyped_repeats: PositiveInt = 1
     outliers: NonNegativeFloat = 0.04
     bfloat16: bool = False
-    compile: bool = False
 
 
 class Abstaining(_Table):

@@ -64,6 +64,7 @@ class Run:
     def load_data(self) -> Data:
         slices, classes = load_slices(self.plan.data, self.plan.recipe.labels, self.plan.recipe.network.size)
         training, validation = split(slices, classes.names, self.plan.validation_fold, self.plan.seed)
+        log.info("classes: %s", ", ".join(map(repr, classes.names)))
         for name, part in (("training", training), ("validation", validation)):
             log.info("%s: %d slices in %d groups", name, len(part), len(set(part.groups)))
         background = classes.names.index(classes.background) if classes.background else None

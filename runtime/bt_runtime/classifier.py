@@ -3,7 +3,7 @@
 import os
 from collections.abc import Collection, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain, groupby, islice
 from pathlib import Path
@@ -70,10 +70,23 @@ class Classifier:
 
     def predict(self, scan: Input) -> Result:
         """The result for an array, a file, or a folder or zip of one series. Unreadable input is a status."""
-        first, *others = islice(self.predict_many([scan]), 2)
-        if others:
-            raise BtError(f"{os.fspath(scan)} holds more than one image or series; use predict_many")  # type: ignore[arg-type]
-        return first
+        results: list[Result] = []
+        has_image = has_series = False
+        for result in self.predict_many([scan]):
+            is_series = bool(result.slices and result.label)
+            has_image |= result.label is not None and result.series_uid is None
+            if (is_series and has_series) or (results and has_image):
+                break
+            has_series |= is_series
+            results.append(result)
+        else:
+            if len(results) == 1:
+                return results[0]
+            if has_series:  # what came with it, such as a localiser, is no reason to withhold the series
+                (series,) = (result for result in results if result.slices and result.label)
+                left_out = (f"left out {one.source} ({one.reason or one.label})" for one in results if one is not series)
+                return replace(series, notes=(*series.notes, *left_out))
+        raise BtError(f"{scan} holds more than one image or series; use predict_many")
 
     def predict_many(
         self, scans: Iterable[Input] | Input, tally: Tally | None = None, ignore: Collection[Path] = ()

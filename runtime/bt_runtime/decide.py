@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bt_runtime.model import ModelInfo
+from bt_runtime.model import ModelInfo, Thresholds
 from bt_runtime.results import Probabilities, Result, Status
 
 _MIN_BRAIN_SHARE = 0.2
@@ -57,7 +57,8 @@ def judge_series(info: ModelInfo, source: str, slices: Sequence[Result], faults:
         by_extent = math.ceil(round(rule.min_extent_mm / median(steps_mm), 2)) if steps_mm else 0
         length = min(len(answered), max(rule.min_slices, by_extent))
         probabilities, key = _strongest_run(table, info.classes.index(info.background), length)
-        found = answer(info, probabilities)
+        # A slice needs extra confidence to be cleared. A series doesn't: every slice of a lesion would have to be missed.
+        found = answer(replace(info, thresholds=Thresholds(*[info.thresholds.confidence] * 2)), probabilities)
         if found.label != info.background:
             lesion = (own := slices[answered[key]].lesion) and replace(own, slice_index=answered[key])
         elif strays := [i for i in answered if _shows_lesion(info, slices[i])]:

@@ -39,7 +39,7 @@ def manifest(folder, text, name="m.csv", encoding="utf-8"):
         CLEAN.replace("\n", "\n\n,,,,\n"),
         CLEAN.replace("d/", "d\\"),
         CLEAN.replace("path,label", "Path,LABEL"),
-        CLEAN.replace(",1,0.1", ",1.0,0.1"),
+        CLEAN.replace(",7,1,0.1", ",7.0,1.0,0.1"),
         CLEAN.replace(",,,,", ""),
         "My scans\n\n" + CLEAN,
     ],

@@ -13,7 +13,6 @@ TINY = [
     "schedule.batch_size=16",
     "schedule.learning_rate=0.01",
     "schedule.bfloat16=false",
-    "schedule.compile=false",
     "augmentation.paste_lesion=0.05",
     "augmentation.paint_out=0.05",
     "augmentation.scanner_effects=0.1",

@@ -12,6 +12,7 @@ from pydicom import uid
 from pydicom.encaps import encapsulate
 from pydicom.fileset import FileSet
 
+from bt_runtime import BtError
 from bt_runtime.scans.files import find_files
 from bt_runtime.scans.reader import read_file
 from tests.helpers import (
@@ -172,7 +173,7 @@ def test_real_syntaxes_decode_alike(real_data, tmp_path):
     frames = [pixels_of(path) for path in (real_data / "dicom/multiframe").glob("emri_small*")]
     mosaics = []
     for path in (real_data / "dicom/syntaxes").iterdir():
-        untagged = path.read_bytes().replace(b"MOSAIC", b"NORM  ")  # or it would be rejected unread
+        untagged = path.read_bytes().replace(b"MOSAIC", b"NORM  ")  # or the reader would withhold its pixels
         mosaics.append(pixels_of(put(tmp_path / path.name, untagged)))
     for found, count, shape in ((frames, 5, (10, 64, 64)), (mosaics, 7, (1, 384, 384))):
         assert np.shape(found) == (count, *shape)
@@ -259,6 +260,8 @@ def test_echoes_are_separated(classifier, clean, tmp_path, tags, said):
     assert two.label == "notumor"
     assert said in two.notes[0]
     assert "part 1 of 2" in one.notes[0]
+    with pytest.raises(BtError, match="predict_many"):
+        classifier.predict(tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -271,6 +274,9 @@ def test_an_odd_image_is_set_apart(classifier, clean, tmp_path, tags, status):
     assert_same(series, clean)
     assert "separated" in series.notes[0]
     assert (odd.source, odd.status) == (str(tmp_path / "0"), status)
+    alone = classifier.predict(tmp_path)
+    assert_same(alone, clean)
+    assert alone.notes[-1].startswith(f"left out {odd.source}")
 
 
 @pytest.mark.parametrize(("change", "tags"), [(0, {}), (0, {"SOPInstanceUID": "1.3"}), (1, {})])
@@ -343,6 +349,12 @@ def test_a_missing_slice_makes_the_series_incomplete(classifier, tmp_path):
 def test_claims_past_the_limits_are_refused(classifier, tmp_path, tags):
     found = classifier.predict(write(tmp_path, [mr_slice(SLICES[0], **tags)]))
     assert (found.status, "limit" in found.reason) == ("error", True)
+
+
+def test_an_element_that_claims_gigabytes_is_refused(classifier, tmp_path):
+    data = bytearray(dicom_bytes(mr_slice(SLICES[0])))
+    data[-SLICES[0].nbytes - 4 : -SLICES[0].nbytes] = struct.pack("<I", 3 * 2**30)
+    assert "truncated" in classifier.predict(put(tmp_path / "a.dcm", data)).reason
 
 
 def test_a_deflate_bomb_is_refused(classifier, tmp_path):

@@ -112,8 +112,8 @@ def _read(path: Path, is_background: bool) -> Iterator[tuple[Slice, float]]:
         is_nifti = file.source.lower().endswith((".nii", ".nii.gz")) and len(found) > 1 and Path(file.source).is_file()
         if is_background and is_nifti:
             yield from head_slices(Path(file.source))
-        else:  # a series runs past both ends of the brain
-            yield from ((one, math.nan if one.place and one.source != str(path) else 1.0) for one in found)
+        else:
+            yield from ((one, 1.0) for one in found)
 
 
 def _row(

@@ -1,5 +1,6 @@
 """From labels as people spell them to the model's classes."""
 
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable
 
@@ -37,5 +38,5 @@ class Classes:
 
 def _key(label: str) -> str:
     """Letter case, spaces and inner separators don't make a class; a closing sign, as in "IDH-", does."""
-    text = label.strip().casefold().replace("tumour", "tumor")
+    text = unicodedata.normalize("NFKC", label).strip(". ").casefold().replace("tumour", "tumor")
     return text[:-1].translate({ord(separator): None for separator in " _-"}) + text[-1:]

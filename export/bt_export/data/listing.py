@@ -2,6 +2,7 @@
 
 import csv
 import io
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -79,7 +80,8 @@ def _entry(header: list[str], cells: list[str], folder: Path) -> Entry:
     box = tuple(_number(row, column) for column in _BOX_COLUMNS) if any(row[c] for c in _BOX_COLUMNS) else None
     if box and not (0 <= box[0] < box[2] <= 1 and 0 <= box[1] < box[3] <= 1):
         raise ValueError(f"the box is {box}; expected fractions from 0 to 1, with x0 < x1 and y0 < y1")
-    return Entry(path, row["label"], row["group"] or None, None if fold is None else int(fold), box)
+    group = re.sub(r"^(\d+)[.,]0$", r"\1", row["group"])  # pandas writes 7.0 for 7 in a column with blanks
+    return Entry(path, row["label"], group or None, None if fold is None else int(fold), box)
 
 
 def _number(row: dict[str, str], column: str) -> float:

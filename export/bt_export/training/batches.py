@@ -33,6 +33,8 @@ class Batches(Dataset[Batch]):
         # Whole heads hold far more slices than they are worth, so an epoch takes a fresh draw of them.
         is_background = slices.allowed[:, background] if background is not None else np.zeros(len(slices), bool)
         self._pool, self._always = (np.flatnonzero((slices.from_volume & is_background) == v) for v in (True, False))
+        is_untyped = slices.allowed[self._always].sum(axis=1) > 1
+        self._always = np.repeat(self._always, np.where(is_untyped, recipe.schedule.untyped_repeats, 1))
         self._drawn = min(len(self._pool), math.ceil(recipe.schedule.volume_slices * len(self._always)))
         self._outliers = math.ceil(recipe.schedule.outliers * len(self._always))
         self.per_epoch = max(1, (len(self._always) + self._drawn + self._outliers) // recipe.schedule.batch_size)

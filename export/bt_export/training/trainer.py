@@ -45,9 +45,6 @@ def train(run: Run, device_name: str = "auto") -> None:
     averaged = copy.deepcopy(network).eval()
     if schedule.bfloat16 and device.type == "cpu":
         _keep_depthwise_in_float(network)
-    if schedule.compile:
-        for model in filter(None, (network, teacher)):
-            model.trunk.compile()
     decayed, others = ([p for p in network.parameters() if (p.ndim > 1) == wanted] for wanted in (True, False))
     optimiser = torch.optim.AdamW(
         [{"params": decayed, "weight_decay": schedule.weight_decay}, {"params": others, "weight_decay": 0}], fused=True

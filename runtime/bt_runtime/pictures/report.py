@@ -65,10 +65,11 @@ def _score(result: Result, info: ModelInfo) -> float:
 
 def _row(result: Result) -> str:
     verdict = f"{_text(result.label)} {result.confidence:.0%}" if result.label else ""
+    status = "" if result.status == "ok" else f'<span class="status">{result.status}</span>'  # not beside a tumour
     series = f"{len(result.slices)} slices" if result.slices else None
     remarks = (series, result.series_uid and f"series {result.series_uid}", result.reason, *result.notes)
     return (
-        f'<h3>{verdict} <span class="status">{result.status}</span></h3><p class="source">{_text(result.source)}</p>'
+        f'<h3>{verdict} {status}</h3><p class="source">{_text(result.source)}</p>'
         + "".join(f"<p>{_text(remark)}</p>" for remark in remarks if remark)
     )
 

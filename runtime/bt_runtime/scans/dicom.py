@@ -10,7 +10,7 @@ from pydicom.uid import UID, ExplicitVRBigEndian, MediaStorageDirectoryStorage, 
 
 from bt_runtime.errors import ScanError, first_line
 from bt_runtime.scans import codec, limits
-from bt_runtime.scans.dicom_kinds import sop_class, traits, why_rejected
+from bt_runtime.scans.dicom_kinds import sop_class, traits, why_not_a_slice, why_not_head_mr
 from bt_runtime.scans.dicom_tags import Tags, parse
 from bt_runtime.scans.geometry import View, dot, orient
 from bt_runtime.scans.slices import Place, Refusal, Slice, grey_slice, inverted
@@ -26,7 +26,7 @@ def read(source: str, data: bytes) -> Iterator[Slice]:
     for shared in tags.values("SharedFunctionalGroupsSequence"):
         tags = tags.with_groups(shared)
     # Without a series UID, the file may have been cut off within the very tag that seems to reject it.
-    if tags.text("SeriesInstanceUID") and (reason := why_rejected(tags)):
+    if tags.text("SeriesInstanceUID") and (reason := why_not_head_mr(tags)):
         yield Slice(source, Refusal("rejected", reason), place=_locate(source, tags)[1])
         return
     try:
@@ -43,7 +43,7 @@ def read(source: str, data: bytes) -> Iterator[Slice]:
         own = tags.with_groups(per_frame[index]) if per_frame else tags
         view, place = _locate(source, own, positioned=bool(per_frame) or len(frames) == 1)
         frame = index if len(frames) > 1 else None
-        if (per_frame or not place.series_uid) and (reason := why_rejected(own)):
+        if reason := why_not_a_slice(own) or (None if place.series_uid else why_not_head_mr(own)):
             yield Slice(source, Refusal("rejected", reason), view, place, frame)
         else:
             notes = () if place.plane else (_NO_ORIENTATION,)
@@ -74,6 +74,8 @@ def _decode(tags: Tags, syntax: str) -> NDArray[Any]:
     keyword = next((k for k in ("PixelData", "FloatPixelData", "DoubleFloatPixelData") if tags.raw(k)), None)
     if keyword is None:
         raise ScanError("the file has no pixel data; it is truncated or damaged")
+    if tags.is_cut_short(keyword):
+        raise ScanError(f"the file is truncated: it ends {len(tags.raw(keyword)):,} bytes into its pixels")
     rows, columns, count = tags.integer("Rows"), tags.integer("Columns"), tags.integer("NumberOfFrames") or 1
     samples, bits = tags.integer("SamplesPerPixel", 1), tags.integer("BitsAllocated")
     limits.check_pixels(rows, columns, count, samples * bits // 8)
@@ -93,9 +95,8 @@ def _decode(tags: Tags, syntax: str) -> NDArray[Any]:
         raise ScanError("the pixels are indices into a colour palette; export the series in grey")
     data, size = tags.raw(keyword), rows * columns * count * samples * bits // 8
     if syntax in UncompressedTransferSyntaxes:
-        if len(data) < size and options["photometric_interpretation"] != "YBR_FULL_422":
-            raise ScanError(f"the file is truncated: it holds {len(data):,} of {size:,} bytes of pixels")
-        if len(data) > size + 2 * columns * samples * bits // 8:
+        is_short = len(data) < size and options["photometric_interpretation"] != "YBR_FULL_422"
+        if is_short or len(data) > size + 2 * columns * samples * bits // 8:  # some writers pad a little
             raise ScanError(f"the file holds {len(data):,} bytes of pixels but describes {size:,}; it is damaged")
         try:
             pixels = get_decoder(UID(syntax)).as_array(data, **options)[0]

@@ -38,8 +38,8 @@ def sop_class(tags: Tags) -> str:
     return tags.text("SOPClassUID") or tags.text("MediaStorageSOPClassUID")
 
 
-def why_rejected(tags: Tags) -> str | None:
-    """None for a brain MR slice, and when the tags don't say."""
+def why_not_head_mr(tags: Tags) -> str | None:
+    """None for an MR image of the head, and when the tags don't say."""
     kind, modality = sop_class(tags), tags.text("Modality").upper()
     name = UID(kind).name
     if kind not in _MR_IMAGES and name != kind:  # a private class has no name, and goes by its modality
@@ -50,6 +50,10 @@ def why_rejected(tags: Tags) -> str | None:
     parts = {tags.text("BodyPartExamined").upper(), *map(str.upper, regions)} - _UNSTATED
     if parts and not any(map(_HEAD.search, parts)):
         return f"not the head: the body part examined is {min(parts)[:64]}"
+    return None
+
+
+def why_not_a_slice(tags: Tags) -> str | None:
     for word in (*(tags.values("FrameType") or tags.values("ImageType")), tags.text("ComplexImageComponent")):
         if word in _NOT_SLICES:
             return f"not an anatomical slice: its image type says that it is {_NOT_SLICES[word]}"

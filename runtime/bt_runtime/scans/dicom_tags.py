@@ -18,6 +18,7 @@ from bt_runtime.errors import ScanError
 from bt_runtime.scans import limits
 
 _CACHED_BYTES = 256
+_UNDEFINED_LENGTH = 0xFFFFFFFF
 _KEYWORDS = """
     TransferSyntaxUID MediaStorageSOPClassUID DirectoryRecordSequence ReferencedFileID
     SOPClassUID SOPInstanceUID SeriesInstanceUID StudyInstanceUID InstanceNumber
@@ -46,6 +47,10 @@ class Tags:
     def raw(self, keyword: str) -> bytes:
         element = self._elements.get(_TAGS[keyword])
         return element.value if element is not None and isinstance(element.value, bytes) else b""
+
+    def is_cut_short(self, keyword: str) -> bool:
+        element = self._elements[_TAGS[keyword]]
+        return isinstance(element, RawDataElement) and len(self.raw(keyword)) < element.length < _UNDEFINED_LENGTH
 
     def values(self, keyword: str) -> tuple[Any, ...]:
         """Empty if the tag is absent, blank or malformed."""
