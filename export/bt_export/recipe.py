@@ -50,6 +50,7 @@ class Schedule(_Table):
     epochs: PositiveInt
     batch_size: Annotated[int, Field(ge=2)] = 32
     learning_rate: PositiveFloat = 1e-3
+    final_rate_share: Share = 0
     weight_decay: NonNegativeFloat = 0.05
     label_smoothing: Share = 0.05
     averaged_share: Share = 0.1

@@ -67,7 +67,7 @@ def train(run: Run, device_name: str = "auto") -> None:
         bar = tqdm(loader, f"epoch {epoch + 1}/{schedule.epochs}", disable=None, leave=False)
         for step, batch in zip(steps, bar, strict=True):
             for group in optimiser.param_groups:
-                group["lr"] = schedule.learning_rate * _one_cycle((step + 0.5) / len(batches))
+                group["lr"] = schedule.learning_rate * _one_cycle((step + 0.5) / len(batches), schedule.final_rate_share)
             with torch.autocast(device.type, torch.bfloat16, enabled=schedule.bfloat16):
                 loss = training_loss(network, Batch(*(v.to(device) for v in batch)), schedule.label_smoothing, teacher)
             optimiser.zero_grad()
@@ -118,10 +118,10 @@ def _teacher(run: Run, data: Data, device: torch.device) -> LesionNet | None:
     return teacher.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload,no-any-return]
 
 
-def _one_cycle(progress: float) -> float:
+def _one_cycle(progress: float, floor: float) -> float:
     if progress < _WARM_UP_SHARE:
         return progress / _WARM_UP_SHARE
-    return (1 + math.cos(math.pi * (progress - _WARM_UP_SHARE) / (1 - _WARM_UP_SHARE))) / 2
+    return max(floor, (1 + math.cos(math.pi * (progress - _WARM_UP_SHARE) / (1 - _WARM_UP_SHARE))) / 2)
 
 
 def _device(name: str) -> torch.device:
