@@ -60,6 +60,8 @@ def _lines(options: argparse.Namespace) -> Iterator[str]:
         yield _share(f"{title}: tumours found", tumours, list(map(_flagged, tumours)))
         missed = [(row["status"], row["label"]) == ("ok", _HEALTHY) for row in tumours]
         yield _share(f"{title}: tumours answered `ok` + `notumor`", tumours, missed)
+    title = "Nickparvar: slices whose probabilities move over 0.02 when five pixels are made very bright"
+    yield _share(title, answered, _moved_by_spikes(options, answered))
     boxed = list({row["source"]: row for row in nick + br35h if row["x0"]}.values())
     yield _share(
         "Boxed tumours: peak inside the box, a miss counting as outside", boxed, list(map(_peak_inside, boxed))
@@ -111,6 +113,16 @@ def _in_other_planes(options: argparse.Namespace, heads: list[Row]) -> Iterator[
                 yield from (
                     one.to_dict() | {"group": head["group"]} for one in classifier.predict_many(arrays) if one.label
                 )
+
+
+def _moved_by_spikes(options: argparse.Namespace, rows: list[Row]) -> list[bool]:
+    classifier, rng, moved = Classifier(options.model, options.backend), np.random.default_rng(0), []
+    for row in rows:
+        pixels = np.asarray(cv2.imread(row["source"], cv2.IMREAD_GRAYSCALE), np.uint16) * 16
+        pixels.flat[rng.integers(pixels.size, size=5)] = 65535
+        found = classifier.predict(pixels).probabilities or {}
+        moved.append(any(abs(found.get(name, 0) - value) > 0.02 for name, value in row["probabilities"].items()))
+    return moved
 
 
 def _not_mr(options: argparse.Namespace) -> list[Row]:

@@ -80,7 +80,11 @@ def export(run: Run, output: Path, heads: Sequence[str] = ("softmax",), precisio
 
     found = on_engines(graph, info, validation.images)["onnxruntime"]
     thresholds = choose_thresholds(
-        found[PROBABILITIES], found[BRAIN_SCORE][validation.holds_brain == 1], validation.allowed, data.background, recipe.abstaining
+        found[PROBABILITIES],
+        found[BRAIN_SCORE][validation.holds_brain == 1],
+        validation.allowed,
+        data.background,
+        recipe.abstaining,
     )
     return finish.write(graph, replace(info, thresholds=thresholds, scores=scores | {"heads": accuracies}), output)
 

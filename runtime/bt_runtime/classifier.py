@@ -84,7 +84,9 @@ class Classifier:
                 return results[0]
             if has_series:  # what came with it, such as a localiser, is no reason to withhold the series
                 (series,) = (result for result in results if result.slices and result.label)
-                left_out = (f"left out {one.source} ({one.reason or one.label})" for one in results if one is not series)
+                left_out = (
+                    f"left out {one.source} ({one.reason or one.label})" for one in results if one is not series
+                )
                 return replace(series, notes=(*series.notes, *left_out))
         raise BtError(f"{scan} holds more than one image or series; use predict_many")
 

@@ -19,6 +19,7 @@ _BOX_RANKS = np.array([0.004, 0.996])  # of the tissue's area: lettering and spe
 _MIN_TISSUE_POINTS = 16
 _MARGIN = 1.1
 _SPIKE_WINDOWS = 2.0  # a pixel this many windows above black is a spike, unless its neighbours agree
+_TIE_BREAK = 1e-4  # levels that fall on a half round the same way whatever the scale
 _EDGES = np.arange(_SURVEY_SIDE + 1) / _SURVEY_SIDE
 _OPENCV_TYPES = frozenset(map(np.dtype, (np.uint8, np.uint16, np.int16, np.float32)))
 
@@ -52,8 +53,10 @@ def fit(pixels: NDArray[Any], size: int, aspect: float = 1.0) -> tuple[NDArray[n
     spike = black + _SPIKE_WINDOWS * (white - black)
     if pixels.max() > spike:
         pixels = np.where(pixels > spike, cv2.medianBlur(pixels, 5), pixels)
+    if pixels.dtype != np.uint8 and black:  # exactly, before any rounding: an offset must not change one byte
+        pixels, black, white = np.subtract(pixels, np.float32(black), dtype=np.float32), 0, white - black
     gain = 255 / (white - black)
-    grey = cv2.addWeighted(pixels, gain, pixels, 0, -black * gain, dtype=cv2.CV_8U)
+    grey = cv2.addWeighted(pixels, gain, pixels, 0, _TIE_BREAK - black * gain, dtype=cv2.CV_8U)
     return _resample(grey, crop, size), crop
 
 

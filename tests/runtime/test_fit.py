@@ -17,6 +17,17 @@ def test_rescaling_changes_nothing(slope, offset):
     assert np.abs(image.astype(int) - clean).mean() < 0.5
 
 
+@pytest.mark.parametrize("seed", range(6))
+def test_whole_number_rescaling_changes_no_byte(seed):
+    clean = head(seed)
+    for pixels in (
+        clean.astype(np.int16) * 16 - 2048,
+        ~(4095 - clean.astype(np.uint16)),
+        clean.astype(np.uint32) * 70001,
+    ):
+        assert np.array_equal(fit(pixels, 160)[0], fit(clean, 160)[0])
+
+
 def vars_of(crop):
     return [crop.left, crop.top, crop.width, crop.height]
 

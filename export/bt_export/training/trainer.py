@@ -67,7 +67,9 @@ def train(run: Run, device_name: str = "auto") -> None:
         bar = tqdm(loader, f"epoch {epoch + 1}/{schedule.epochs}", disable=None, leave=False)
         for step, batch in zip(steps, bar, strict=True):
             for group in optimiser.param_groups:
-                group["lr"] = schedule.learning_rate * _one_cycle((step + 0.5) / len(batches), schedule.final_rate_share)
+                group["lr"] = schedule.learning_rate * _one_cycle(
+                    (step + 0.5) / len(batches), schedule.final_rate_share
+                )
             with torch.autocast(device.type, torch.bfloat16, enabled=schedule.bfloat16):
                 loss = training_loss(network, Batch(*(v.to(device) for v in batch)), schedule.label_smoothing, teacher)
             optimiser.zero_grad()

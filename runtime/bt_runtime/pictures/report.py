@@ -68,9 +68,8 @@ def _row(result: Result) -> str:
     status = "" if result.status == "ok" else f'<span class="status">{result.status}</span>'  # not beside a tumour
     series = f"{len(result.slices)} slices" if result.slices else None
     remarks = (series, result.series_uid and f"series {result.series_uid}", result.reason, *result.notes)
-    return (
-        f'<h3>{verdict} {status}</h3><p class="source">{_text(result.source)}</p>'
-        + "".join(f"<p>{_text(remark)}</p>" for remark in remarks if remark)
+    return f'<h3>{verdict} {status}</h3><p class="source">{_text(result.source)}</p>' + "".join(
+        f"<p>{_text(remark)}</p>" for remark in remarks if remark
     )
 
 
