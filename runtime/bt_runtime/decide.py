@@ -57,7 +57,7 @@ def judge_series(info: ModelInfo, source: str, slices: Sequence[Result], faults:
         by_extent = math.ceil(round(rule.min_extent_mm / median(steps_mm), 2)) if steps_mm else 0
         length = min(len(answered), max(rule.min_slices, by_extent))
         probabilities, key = _strongest_run(table, info.classes.index(info.background), length)
-        # A slice needs extra confidence to be cleared. A series doesn't: every slice of a lesion would have to be missed.
+        # A slice needs extra confidence to be cleared. A series doesn't, as a lesion has several chances to show.
         found = answer(replace(info, thresholds=Thresholds(*[info.thresholds.confidence] * 2)), probabilities)
         if found.label != info.background:
             lesion = (own := slices[answered[key]].lesion) and replace(own, slice_index=answered[key])
