@@ -81,7 +81,9 @@ def test_it_runs(model, engine):
     classifier, expected = Classifier(model, engine), head.predict_proba(features()[CHECK])
     found = np.array([list(result.probabilities.values()) for result in classifier.predict_many(SCANS[CHECK])])
     assert found.sum(axis=1) == pytest.approx(1, abs=1e-4)
-    assert (found.argmax(axis=1) == LABELS[CHECK]).sum() >= (expected.argmax(axis=1) == LABELS[CHECK]).sum() > 40
+    ours, theirs = ((answers.argmax(axis=1) == LABELS[CHECK]).mean() for answers in (found, expected))
+    assert theirs > 2 / 3, "the toy estimator must be well above chance for the comparison to mean anything"
+    assert ours >= theirs
     own = classifier.run(IMAGES[CHECK])["features"]
     tolerance = {"fp32": 1e-5, "fp16": 2e-3}.get(model.info.precision, 0.05)
     assert np.linalg.norm(own - features()[CHECK]) < tolerance * np.linalg.norm(own)
