@@ -42,6 +42,8 @@ class Augmentation(_Table):
     zoom: NonNegativeFloat = 0
     mirror: bool = False
     scanner_effects: Share = 0
+    bend: Share = 0
+    restyle: Share = 0
     paste_lesion: Share = 0
     paint_out: Share = 0
 

@@ -12,7 +12,7 @@ from torch.utils.data import Dataset
 
 from bt_export.data.dataset import Slices
 from bt_export.recipe import Recipe
-from bt_export.training import effects, lesions
+from bt_export.training import contrast, effects, lesions
 from bt_export.training.outliers import outlier
 
 _OUTLIER = -1
@@ -59,6 +59,8 @@ class Batches(Dataset[Batch]):
             allowed, box, holds_brain = np.ones_like(self._slices.allowed[0]), _NO_BOX, 0.0
         else:
             canvas, allowed, box = self._edited(rng, row)
+            if rng.random() < settings.bend:
+                canvas, box = effects.bend(rng, canvas, box)
             image, box = effects.move(rng, canvas, box, size, settings)
             holds_brain = self._slices.holds_brain[row]
         return effects.vary_scanner(rng, image, settings.scanner_effects), allowed, box, holds_brain
@@ -70,6 +72,8 @@ class Batches(Dataset[Batch]):
         settings, is_control = self._recipe.augmentation, rng.random() < 0.4
         healthy = np.arange(len(allowed)) == self._background
         if allowed[self._background]:
+            if rng.random() < settings.restyle * (1 if self._slices.from_volume[row] else 0.5):
+                canvas = contrast.restyle(rng, canvas)
             if self._slices.holds_brain[row] == 1 and rng.random() < settings.paste_lesion / 0.6:
                 donor = rng.choice(self._donors)
                 if pasted := lesions.paste(rng, canvas, self._canvas(donor), self._slices.boxes[donor], is_control):

@@ -32,6 +32,16 @@ def move(rng: Generator, canvas: Image, box: Box, size: int, settings: Augmentat
     return cv2.warpAffine(canvas, matrix, (size, size)), np.concatenate([centre - half, centre + half])
 
 
+def bend(rng: Generator, image: Image, box: Box) -> tuple[Image, Box]:
+    """Warp smoothly, so that a patient can't be known by the shape of the head or the lesion."""
+    side, cells = len(image), int(rng.integers(4, 9))
+    shifts = np.dstack([smooth_noise(rng, side, cells) for _ in range(2)]) * (rng.uniform(0.04, 0.11) * side / cells)
+    if not np.isnan(box[0]):
+        x, y = np.clip((box[:2] + box[2:]) / 2 * side, 0, side - 1).astype(int)
+        box = box - np.tile(shifts[y, x], 2) / side
+    return cv2.remap(image, shifts, None, cv2.INTER_LINEAR | cv2.WARP_RELATIVE_MAP), box  # type: ignore[call-overload]
+
+
 def vary_scanner(rng: Generator, image: Image, chance: float) -> NDArray[np.uint8]:
     """Contrast, bias field, resolution, sharpening, noise and compression. Returns bytes."""
     side = len(image)
