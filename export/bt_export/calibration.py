@@ -65,5 +65,5 @@ def choose_thresholds(
         confidence = level
         if right[ok].mean() >= aims.ok_accuracy:
             break
-    brain_score = min(0.5, float(np.quantile(brain_scores, aims.rejected_brains)))
+    brain_score = min(0.5, np.floor(1000 * np.quantile(brain_scores, aims.rejected_brains) - 0.5).clip(0) / 1000)
     return Thresholds(*(round(float(v), 3) for v in (confidence, max(confidence, for_background), brain_score)))

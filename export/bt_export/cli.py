@@ -1,102 +1,127 @@
-"""The `bt-export` command."""
+"""The `bt-export` command's arguments. The commands themselves are imported late: a lean install lacks their needs."""
 
 import argparse
 import logging
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
+from importlib import import_module
 from pathlib import Path
+from typing import Any
 
 from bt_runtime.command import add_command, new_parser, positive, run_command
+from bt_runtime.engines import ENGINES
 from bt_runtime.errors import BtError, missing_extra
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    parser = new_parser(
-        "bt-export", "Train a recipe and export it as one ONNX file.", "bt-export train edge --data scans/"
-    )
+    description = "Train a recipe, export it as one ONNX file, and evaluate that."
+    parser = new_parser("bt-export", description, "bt-export train edge --data scans/")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    add_command(commands, "recipes", "List the built-in recipes.", "bt-export recipes", partial(_with_extra, _recipes))
-
-    example = "bt-export train edge --data scans/ --output runs/mine"
-    train = add_command(commands, "train", "Train, or resume training.", example, partial(_with_extra, _train))
-    train.add_argument("recipe", metavar="RECIPE", help="a built-in recipe or a TOML file")
-    train.add_argument(
-        "--data",
-        nargs="+",
-        action="extend",
-        type=Path,
-        required=True,
-        metavar="PATH",
-        help="class folders or manifests",
-    )
-    train.add_argument("--output", type=Path, metavar="FOLDER", help="default: runs/RECIPE")
-    train.add_argument("--epochs", type=positive, metavar="N", help="short for --set schedule.epochs=N")
-    train.add_argument("--set", action="append", default=[], metavar="TABLE.KEY=VALUE", help="change the recipe")
-    train.add_argument("--validation-fold", type=positive, metavar="N", help="default: an eighth of the groups")
-    train.add_argument("--teacher", type=Path, metavar="RUN", help="a finished run of a larger network, to distil")
-    train.add_argument("--seed", type=int, default=0)
-    train.add_argument("--device", choices=("auto", "cpu", "cuda"), default="auto")
-
-    example = "bt-export export runs/mine --head knn --precision int8 --output mine.onnx"
-    export = add_command(
-        commands, "export", "Fuse a finished run into one file.", example, partial(_with_extra, _export)
-    )
-    export.add_argument("folder", type=Path, metavar="RUN", help="the folder that train wrote")
-    export.add_argument("--output", type=Path, metavar="FILE", help="default: RUN/model.onnx")
-    export.add_argument(
-        "--head",
-        default="softmax",
-        help="softmax (the default), logistic, knn, svm, linear-svm, tree, forest, xgboost, lightgbm or stack; "
-        "of several with commas between, or of `all`, the best on the validation set is taken",
-    )
-    export.add_argument("--precision", choices=("fp32", "fp16", "int8", "int8-symmetric"), default="fp32")
+    _add_training(commands)
+    _add_evaluation(commands)
     return run_command(parser, arguments)
 
 
-def _with_extra(command: Callable[[argparse.Namespace], None], options: argparse.Namespace) -> int:
-    """The commands import what they need themselves, so that a lean install can still say what it lacks."""
+def _add_training(commands: Any) -> None:
+    add = partial(_add, commands, "bt_export.commands")
+    recipes = add("recipes", "List the built-in recipes, or one recipe's options.", "mica")
+    recipes.add_argument("recipe", nargs="?", metavar="RECIPE")
+
+    train = add("train", "Train, or resume training.", "edge --data scans/ --output runs/mine")
+    _add_plan(train)
+    train.add_argument("--output", type=Path, metavar="FOLDER", help="default: runs/RECIPE")
+    train.add_argument("--validation-fold", type=positive, metavar="N", help="default: an eighth of the groups")
+    train.add_argument("--teacher", type=Path, metavar="RUN", help="a finished run of a larger network, to distil")
+    leaks = "`publisher` ignores groups, as the papers do; it leaks, and is only for comparing with them"
+    train.add_argument("--split", choices=("groups", "publisher"), default="groups", help=leaks)
+
+    export = add("export", "Fuse a finished run into one file.", "runs/mine --precision int8 --output mine.onnx")
+    export.add_argument("source", metavar="RUN", help="the folder that train wrote; with --untrained, a recipe")
+    export.add_argument("--output", type=Path, metavar="FILE", help="default: RUN/model.onnx")
+    export.add_argument(
+        "--head",
+        default="",
+        help="softmax, logistic, knn, svm, linear-svm, tree, forest, xgboost, lightgbm or stack; of several with "
+        "commas between, or of `all`, the best on the validation set is taken; default: the recipe's",
+    )
+    export.add_argument("--precision", choices=("fp32", "fp16", "int8", "int8-symmetric"), default="fp32")
+    export.add_argument("--untrained", action="store_true", help="random weights, to profile hardware without data")
+    _add_changes(export)
+
+    denoiser = add("train-denoiser", "Train DnCNN and its slim student.", "--data scans/ --output runs/denoiser")
+    _add_data(denoiser)
+    denoiser.add_argument("--output", type=Path, required=True, metavar="FOLDER")
+    denoiser.add_argument("--steps", type=positive, default=50_000, metavar="N", help="default: 50,000")
+    denoiser.add_argument("--bfloat16", action="store_true", help="mixed precision")
+    denoiser.add_argument("--device", choices=("auto", "cpu", "cuda"), default="auto")
+
+    slices = add("slices", "Cut volumes with masks and grades into labelled slices.", "BraTS2020/ --output slices/")
+    slices.add_argument("folder", type=Path, metavar="FOLDER", help="holds PATIENT_seg.nii.gz and PATIENT_t2.nii.gz")
+    slices.add_argument("--output", type=Path, required=True, metavar="FOLDER")
+    slices.add_argument("--sequences", default="t2,flair", metavar="NAME,NAME", help="default: t2,flair")
+    slices.add_argument("--grades", type=Path, metavar="CSV", help="default: name_mapping.csv, or HGG and LGG folders")
+    slices.add_argument("--step", type=positive, default=3, metavar="N", help="take every Nth slice; default: 3")
+
+
+def _add_evaluation(commands: Any) -> None:
+    add = partial(_add, commands, "bt_export.evaluation.commands")
+    description = "Score model files through the runtime, into report.html and report.json."
+    evaluate = add("evaluate", description, "mine.onnx edge --data scans/ --output evaluation")
+    evaluate.add_argument("models", nargs="+", metavar="MODEL", help="files or shipped models")
+    _add_data(evaluate)
+    evaluate.add_argument("--output", type=Path, required=True, metavar="FOLDER")
+    which = "a fold's number, `test` for the publisher's test set, or `all`; default: fold 0 if there is one, or all"
+    evaluate.add_argument("--fold", metavar="N", help=which)
+    evaluate.add_argument("--backend", choices=("auto", *ENGINES), default="auto")
+    evaluate.add_argument("--quick", action="store_true", help="leave out robustness, embeddings and explanations")
+
+    audit = add("audit", "Find copies, conflicting labels and leaks.", "--data scans/ --output grouped.csv")
+    _add_data(audit)
+    audit.add_argument("--output", type=Path, metavar="FILE", help="the grouped manifest; default: grouped.csv")
+    audit.add_argument("--format", choices=("table", "json"), default="table")
+
+    folds = add("cross-validate", "Cross-validate a recipe by group.", "mica --option short --data scans/ --folds 5")
+    ablate = add("ablate", "Compare a recipe with its options.", "mica --data scans/ --vary no-dilation svm")
+    ablate.add_argument("--vary", nargs="+", action="extend", metavar="OPTION", help="default: all but `short`")
+    ablate.add_argument("--all-folds", action="store_true", help="default: only the first is held out")
+    for command in (folds, ablate):
+        _add_plan(command)
+        command.add_argument("--folds", type=positive, default=5, metavar="K", help="default: 5")
+        command.add_argument("--output", type=Path, metavar="FOLDER", help="default: runs/RECIPE-folds")
+
+
+def _add(commands: Any, module: str, name: str, description: str, example: str) -> argparse.ArgumentParser:
+    run = partial(_run, module, name.replace("-", "_"))
+    return add_command(commands, name, description, f"bt-export {name} {example}", run)
+
+
+def _add_data(parser: argparse.ArgumentParser) -> None:
+    explained = "class folders or manifests"
+    parser.add_argument("--data", nargs="+", action="extend", type=Path, required=True, metavar="PATH", help=explained)
+
+
+def _add_changes(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--option", action="append", default=[], metavar="NAME", help="one of the recipe's options")
+    parser.add_argument("--set", action="append", default=[], metavar="TABLE.KEY=VALUE", help="change the recipe")
+
+
+def _add_plan(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("recipe", metavar="RECIPE", help="a built-in recipe or a TOML file")
+    _add_data(parser)
+    _add_changes(parser)
+    parser.add_argument("--epochs", type=positive, metavar="N", help="short for --set schedule.epochs=N")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--device", choices=("auto", "cpu", "cuda"), default="auto")
+
+
+def _run(module: str, function: str, options: argparse.Namespace) -> int:
     log = logging.getLogger("bt_export")
     log.handlers, log.propagate = [logging.StreamHandler(sys.stderr)], False
     log.setLevel(logging.INFO)
     logging.getLogger("timm").setLevel(logging.ERROR)  # it lists the classifier's weights, which we drop
     try:
-        command(options)
+        getattr(import_module(module), function)(options)
     except ModuleNotFoundError as error:
         raise BtError(missing_extra(str(error.name), "export")) from error
     return 0
-
-
-def _recipes(_options: argparse.Namespace) -> None:
-    from bt_export.recipe import built_in, load_recipe
-
-    for name in built_in():
-        print(f"{name}  {load_recipe(name).description}")
-
-
-def _train(options: argparse.Namespace) -> None:
-    from bt_export.recipe import load_recipe
-    from bt_export.run import Plan, Run
-    from bt_export.training.trainer import train
-
-    if options.seed < 0:
-        raise BtError(f"the seed is {options.seed}; expected 0 or more")
-    recipe = load_recipe(options.recipe, options.set + [f"schedule.epochs={options.epochs}"] * bool(options.epochs))
-    data = tuple(path.absolute() for path in options.data)
-    teacher = options.teacher and options.teacher.absolute()
-    folder = options.output or Path("runs", recipe.name)
-    plan = Plan(recipe=recipe, data=data, validation_fold=options.validation_fold, seed=options.seed, teacher=teacher)
-    train(Run.start(folder, plan), options.device)
-    print(f"trained; next: bt-export export {folder}")
-
-
-def _export(options: argparse.Namespace) -> None:
-    from bt_export.export import export
-    from bt_export.heads.families import HEADS
-    from bt_export.run import Run
-
-    output = options.output or options.folder / "model.onnx"
-    heads = HEADS if options.head == "all" else options.head.split(",")
-    info = export(Run.open(options.folder), output, heads, options.precision)
-    accuracy = info.scores["validation"]["accuracy"]
-    print(f"wrote {output}: {info.head} head, {info.precision}, validation accuracy {accuracy:.1%}")

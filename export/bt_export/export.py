@@ -12,44 +12,63 @@ import onnx
 from numpy.typing import NDArray
 
 from bt_export import finish
+from bt_export.body import Body
 from bt_export.calibration import calibrated, choose_thresholds, is_right
+from bt_export.data.copies import fingerprints
+from bt_export.data.dataset import Slices
 from bt_export.errors import ExportError
 from bt_export.gate import Evidence
-from bt_export.graphs import lesion_body
-from bt_export.heads.families import HEADS, fit_head, softmax_head
+from bt_export.graphs import check_size
+from bt_export.heads.families import HEADS, fit_head, softmax_head, stored_bytes
 from bt_export.heads.lowering import Head
-from bt_export.run import Run
-from bt_export.training.trainer import infer
-from bt_export.verify import on_engines, run_exactly
+from bt_export.recipe import Recipe
+from bt_export.run import Data, Run
+from bt_export.training.outliers import outlier
+from bt_export.verify import run_exactly, stamped
+from bt_runtime import Classifier
+from bt_runtime.filters import filtered
 from bt_runtime.model import BRAIN_SCORE, FEATURES, PROBABILITIES, ModelInfo, SeriesRule
 
 log = logging.getLogger(__name__)
 
 _CALIBRATION_IMAGES = 512
 _VOLUME_SLICES_FOR_HEADS = 1000
+_BRAINS_TO_OUTLIERS = 400
+_LARGE_BYTES = 50 * 2**20
 
 
-def export(run: Run, output: Path, heads: Sequence[str] = ("softmax",), precision: str = "fp32") -> ModelInfo:
+def export(
+    run: Run, output: Path, heads: Sequence[str] = (), precision: str = "fp32", data: Data | None = None
+) -> ModelInfo:
     """Of several `heads`, the most accurate on the validation slices is taken, the earlier of equals."""
-    if unknown := set(heads) - set(HEADS):
-        raise ExportError(f"no head {min(unknown)!r}; expected some of: {', '.join(HEADS)}")
-    recipe, data = run.plan.recipe, run.load_data()
+    recipe = run.plan.recipe
+    heads = usable_heads(recipe, heads)
+    data = data or run.load_data()
     network = run.trained_network(data)
     rng, validation = np.random.default_rng(run.plan.seed), data.validation[data.validation.scored()]
     share = _VOLUME_SLICES_FOR_HEADS / len(data.training)
     training = data.training[data.training.scored() | (rng.random(len(data.training)) < share)]
+    # A map that no box has taught points at whatever tells the classes apart, which need not be the lesion.
+    body = Body(network, recipe.features, data.background is not None and not np.isnan(data.training.boxes).all())
+    _announce_size(heads, len(training), body.infer(training.images[:1])[FEATURES].shape[1], recipe.head.pca)
+    if not body.has_own_brain_score:
+        body.fit_brain_score(*_brains_and_outliers(rng, training, recipe))
+    expected = {
+        name: values for name, values in body.infer(validation.images).items() if name in (FEATURES, BRAIN_SCORE)
+    }
     softmax = softmax_head(*(values.detach().numpy() for values in network.linear_head()))
-    outputs = infer(network, validation.images)
-    expected = {FEATURES: outputs.features.numpy(), BRAIN_SCORE: outputs.brain_logit.sigmoid().numpy()}
 
     def fitted(name: str, of_training: NDArray[Any], of_validation: NDArray[Any]) -> Head:
         estimator = softmax
-        if name != "softmax":  # where a label allows several classes, the network picks among them
-            labels = np.where(training.allowed, softmax.predict_proba(of_training), -1).argmax(axis=1)
-            estimator = fit_head(name, of_training, labels, training.groups.astype(str))
+        if name != "softmax":
+            known, labels = training.allowed.sum(axis=1) == 1, training.allowed.argmax(axis=1)
+            if _has_softmax(recipe):  # where a label allows several classes, the network picks among them
+                known[:], labels = True, np.where(training.allowed, softmax.predict_proba(of_training), -1).argmax(1)
+            groups = training.groups.astype(str)
+            estimator = fit_head(name, of_training[known], labels[known], groups[known], recipe.head.pca)
         return calibrated(estimator, of_validation, validation.allowed)
 
-    cached = infer(network, training.images).features.numpy() if set(heads) != {"softmax"} else np.empty(0)
+    cached = body.infer(training.images)[FEATURES] if set(heads) != {"softmax"} else np.empty(0)
     candidates = {name: fitted(name, cached, expected[FEATURES]) for name in heads}
     accuracies = {}
     for name, candidate in candidates.items():
@@ -58,27 +77,15 @@ def export(run: Run, output: Path, heads: Sequence[str] = ("softmax",), precisio
         log.info("head %s: validation accuracy %.4f", name, accuracies[name])
     chosen = max(accuracies, key=accuracies.__getitem__)
 
-    def refit(body: onnx.ModelProto) -> Head:
-        return fitted(chosen, *(run_exactly(body, part.images)[FEATURES] for part in (training, validation)))
+    def refit(lowered: onnx.ModelProto) -> Head:
+        return fitted(chosen, *(run_exactly(lowered, part.images)[FEATURES] for part in (training, validation)))
 
-    info = ModelInfo(
-        name=recipe.name,
-        classes=data.classes,
-        background=None if data.background is None else data.classes[data.background],
-        input_size=recipe.network.size,
-        head=chosen,
-        precision=precision,
-        series_rule=SeriesRule(**recipe.series.model_dump()),
-        provenance=_provenance(run, data.digest(), len(data.training)),
-    )
-    # A map that no box has taught points at whatever tells the classes apart, which need not be the lesion.
-    with_map = data.background is not None and not np.isnan(data.training.boxes).all()
+    info = described(recipe, data.classes, data.background, chosen, precision)
     evidence = Evidence(rng.permutation(training.images)[:_CALIBRATION_IMAGES], validation.images, validation.allowed)
     refitting: Callable[[onnx.ModelProto], Head] | None = None if chosen == "softmax" else refit
-    body = lesion_body(network, recipe.network.size, with_map)
-    graph, scores = finish.checked_graph(body, candidates[chosen], info, evidence, expected, refitting)
+    graph, scores = finish.checked_graph(body.to_onnx(), candidates[chosen], info, evidence, expected, refitting)
 
-    found = on_engines(graph, info, validation.images)["onnxruntime"]
+    found = Classifier(stamped(graph, info), "onnxruntime").run(validation.images)
     thresholds = choose_thresholds(
         found[PROBABILITIES],
         found[BRAIN_SCORE][validation.holds_brain == 1],
@@ -86,19 +93,75 @@ def export(run: Run, output: Path, heads: Sequence[str] = ("softmax",), precisio
         data.background,
         recipe.abstaining,
     )
-    return finish.write(graph, replace(info, thresholds=thresholds, scores=scores | {"heads": accuracies}), output)
+    seen = np.concatenate([part.canvases[part.holds_brain == 1] for part in (data.training, data.validation)])
+    info = replace(
+        info,
+        thresholds=thresholds,
+        scores=scores | {"heads": accuracies, "history": run.finished_state(data)["history"]},
+        provenance=info.provenance | _provenance(run, data),
+        fingerprints=fingerprints(seen),
+    )
+    return finish.write(graph, info, output)
 
 
-def _provenance(run: Run, digest: str, slices: int) -> dict[str, Any]:
+def usable_heads(recipe: Recipe, asked: Sequence[str]) -> Sequence[str]:
+    """The recipe's own, unless others are asked for."""
+    heads = asked or recipe.head.names
+    if list(heads) == ["all"]:
+        return [name for name in HEADS if name != "softmax" or _has_softmax(recipe)]
+    if unknown := set(heads) - set(HEADS):
+        raise ExportError(f"no head {min(unknown)!r}; expected some of: {', '.join(HEADS)}")
+    if "softmax" in heads and not _has_softmax(recipe):
+        raise ExportError("softmax is a trained network's own last layer, without a tap or texture; take another head")
+    return heads
+
+
+def described(recipe: Recipe, classes: tuple[str, ...], background: int | None, head: str, precision: str) -> ModelInfo:
     """With file names but no folders, which may name people or machines."""
-    recipe = run.plan.recipe.model_dump()
-    recipe["network"]["weights"] = Path(recipe["network"]["weights"]).name
+    tables = recipe.model_dump(exclude={"options": True, "labels": {"codes"}})
+    for table, key in (("network", "weights"), ("network", "maps_weights"), ("enhancement", "denoiser")):
+        tables[table][key] = Path(tables[table][key]).name
+    return ModelInfo(
+        name=recipe.name,
+        classes=classes,
+        background=None if background is None else classes[background],
+        input_size=recipe.network.size,
+        input_height=recipe.network.height,
+        filters=recipe.enhancement.filters,
+        head=head,
+        precision=precision,
+        series_rule=SeriesRule(**recipe.series.model_dump()),
+        codes={name: code for name, code in recipe.labels.codes.items() if name in classes},
+        provenance={"bt_edge": version("bt-edge"), "recipe": tables},
+    )
+
+
+def _has_softmax(recipe: Recipe) -> bool:
+    return recipe.schedule.epochs > 0 and not (recipe.features.tap or recipe.features.texture)
+
+
+def _announce_size(heads: Sequence[str], rows: int, width: int, pca: int) -> None:
+    for name in heads:
+        if (size := stored_bytes(name, rows, width, pca)) > _LARGE_BYTES:
+            log.warning("the %s head stores up to %.0f MB, for %d slices of %d features", name, size / 1e6, rows, width)
+            check_size(size)
+
+
+def _brains_and_outliers(
+    rng: np.random.Generator, slices: Slices, recipe: Recipe
+) -> tuple[NDArray[np.uint8], NDArray[np.uint8]]:
+    rows = rng.permutation(np.flatnonzero(slices.holds_brain == 1))[:_BRAINS_TO_OUTLIERS]
+    pictures = (outlier(rng, slices.canvases[row] / np.float32(255), recipe.network.size) for row in rows)
+    names, height = recipe.enhancement.filters, recipe.network.height
+    return slices.images[rows], np.array([filtered((one * 255).astype(np.uint8), names, height) for one in pictures])
+
+
+def _provenance(run: Run, data: Data) -> dict[str, Any]:
     return {
-        "bt_edge": version("bt-edge"),
         "data": [path.name for path in run.plan.data],
-        "data_digest": digest,
-        "training_slices": slices,
+        "data_digest": data.digest(),
+        "training_slices": len(data.training),
+        "split": run.plan.split,
         "validation_fold": run.plan.validation_fold,
         "seed": run.plan.seed,
-        "recipe": recipe,
     }

@@ -98,7 +98,7 @@ class _TorchBody(nn.Module):
 
 def _body(backbone: Backbone, size: int, channels: int) -> onnx.ModelProto:
     if isinstance(backbone, nn.Module):
-        return from_torch(_TorchBody(backbone, channels), blank_images(size), [FEATURES])
+        return from_torch(_TorchBody(backbone, channels), blank_images((size, size)), [FEATURES])
     try:
         model = backbone if isinstance(backbone, onnx.ModelProto) else onnx.load(backbone)
         return _wrapped(version_converter.convert_version(model, OPSET), size, channels)

@@ -11,33 +11,15 @@ from torch import Tensor, nn
 
 from bt_export.errors import ExportError
 from bt_export.heads.lowering import IR_VERSION, OPSET
-from bt_export.network import LesionNet
 from bt_runtime.errors import first_line
-from bt_runtime.model import BRAIN_SCORE, FEATURES, INPUT, TUMOUR_MAP
+from bt_runtime.model import FEATURES, INPUT
 
 _MAX_BYTES = 2**31 - 2**24
+STEP = "step/"  # starts the name of each node that an image step made
 
 
-class _LesionBody(nn.Module):
-    def __init__(self, network: LesionNet, with_map: bool) -> None:
-        super().__init__()
-        self.network, self.with_map = network, with_map
-
-    def forward(self, images: Tensor) -> tuple[Tensor, ...]:
-        features, logits, brain_logit, _ = self.network(images)
-        # The map's shape, scaled so that its peak is the network's belief that there is a lesion at all.
-        heat = (logits - logits.amax((1, 2), keepdim=True)).exp() * features[:, -2].sigmoid()[:, None, None]
-        return (features, brain_logit.sigmoid(), heat)[: 2 + self.with_map]
-
-
-def lesion_body(network: LesionNet, size: int, with_map: bool) -> onnx.ModelProto:
-    return from_torch(
-        _LesionBody(network, with_map), blank_images(size), (FEATURES, BRAIN_SCORE, TUMOUR_MAP)[: 2 + with_map]
-    )
-
-
-def blank_images(size: int) -> Tensor:
-    return torch.zeros(2, size, size, dtype=torch.uint8)
+def blank_images(shape: tuple[int, int]) -> Tensor:
+    return torch.zeros(2, *shape, dtype=torch.uint8)
 
 
 def from_torch(module: nn.Module, example: Tensor, outputs: Sequence[str]) -> onnx.ModelProto:
@@ -61,16 +43,26 @@ def from_torch(module: nn.Module, example: Tensor, outputs: Sequence[str]) -> on
     assert program is not None
     model: onnx.ModelProto = program.model_proto
     graph = model.graph
+    for node in graph.node:
+        if any(one.key.endswith("class_hierarchy") and "bt_export.steps." in one.value for one in node.metadata_props):
+            node.name = STEP + node.name
     for part in (model, graph, *graph.node, *graph.input, *graph.output, *graph.value_info, *graph.initializer):
         part.ClearField("metadata_props")  # stack traces, with the paths of this machine
     model.ir_version = IR_VERSION
     return model
 
 
+def check_size(size: int) -> None:
+    if size > _MAX_BYTES:
+        raise ExportError(
+            f"the model would take {size / 2**30:.1f} GiB, past ONNX's 2; "
+            "pool the features (features.pooling, network.pooling) or use PCA (head.pca)"
+        )
+
+
 def join(body: onnx.ModelProto, head: onnx.ModelProto) -> onnx.ModelProto:
     """One graph with the outputs of both."""
-    if (size := body.ByteSize() + head.ByteSize()) > _MAX_BYTES:
-        raise ExportError(f"the model would take {size / 2**30:.1f} GiB, past ONNX's 2; pool the features or use PCA")
+    check_size(body.ByteSize() + head.ByteSize())
     head = compose.add_prefix(head, "head/", rename_outputs=False)
     outputs = [output.name for output in (*body.graph.output, *head.graph.output)]
     graph = compose.merge_graphs(body.graph, head.graph, [(FEATURES, head.graph.input[0].name)], outputs=outputs)

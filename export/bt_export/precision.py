@@ -16,6 +16,7 @@ from onnxruntime import quantization
 from onnxruntime.transformers.float16 import convert_float_to_float16
 
 from bt_export.equalise import equalised, with_rounded_weights
+from bt_export.graphs import STEP
 from bt_export.stem import with_packed_stem
 from bt_runtime.model import INPUT
 
@@ -29,7 +30,8 @@ _TUNING_IMAGES = 128
 
 
 def convolutions(body: onnx.ModelProto) -> list[str]:
-    return [node.name for node in body.graph.node if node.op_type == "Conv"]
+    """Those of the networks, not of the image steps."""
+    return [node.name for node in body.graph.node if node.op_type == "Conv" and not node.name.startswith(STEP)]
 
 
 def convert(
@@ -46,7 +48,7 @@ def convert(
         return _without_round_trips(half)
     symmetric = precision == "int8-symmetric"
     if not symmetric and convolutions(body)[0] not in in_float:
-        body = with_packed_stem(body)
+        body = with_packed_stem(body, convolutions(body)[0])
     with tempfile.TemporaryDirectory() as folder, _quietly():
         source, target = Path(folder, "float.onnx"), Path(folder, "int8.onnx")
         layers, sample = set(convolutions(body)) - set(in_float), images[:_TUNING_IMAGES]
@@ -67,7 +69,7 @@ def convert(
 
 def _trunk(body: onnx.ModelProto, operators: Collection[str], in_float: Collection[str]) -> list[str]:
     """The convolutions, their activations, and those of `operators` that lie between two convolutions."""
-    nodes = list(body.graph.node)
+    nodes = [node for node in body.graph.node if not node.name.startswith(STEP)]
     after: set[str] = set()
     for node in nodes:
         if node.op_type == "Conv" or after.intersection(node.input):

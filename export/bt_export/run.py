@@ -1,19 +1,24 @@
 """A run folder: `run.json` says what is trained on what, and `checkpoint.pt` how far it has come."""
 
 import logging
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
+import numpy as np
 import torch
 from pydantic import BaseModel, ValidationError
 
 from bt_export.data.dataset import Slices, load_slices
-from bt_export.data.splits import split
+from bt_export.data.splits import as_published, hold_out, split
 from bt_export.errors import RunError
-from bt_export.network import LesionNet
+from bt_export.networks import new_network
+from bt_export.networks.base import Net
 from bt_export.recipe import Recipe
+from bt_export.training.schedule import is_finished
 from bt_runtime.atomic import atomic_write
 from bt_runtime.errors import first_line
+from bt_runtime.filters import filtered
 
 log = logging.getLogger(__name__)
 
@@ -26,6 +31,11 @@ class Plan(BaseModel, frozen=True):
     validation_fold: int | None = None
     seed: int = 0
     teacher: Path | None = None  # a finished run to distil
+    split: Literal["groups", "publisher"] = "groups"
+    held_out: tuple[int, int] | None = None  # for cross-validation: the number of parts, and which one to leave out
+
+    def trains_like(self, other: "Plan") -> bool:
+        return self.recipe.trains_like(other.recipe) and self.model_copy(update={"recipe": other.recipe}) == other
 
 
 class Data(NamedTuple):
@@ -33,6 +43,7 @@ class Data(NamedTuple):
     validation: Slices
     classes: tuple[str, ...]
     background: int | None
+    held_out: Slices | None = None
 
     def digest(self) -> str:
         return self.training.digest()[:32] + self.validation.digest()[:32]
@@ -54,7 +65,7 @@ class Run:
     def start(cls, folder: Path, plan: Plan) -> "Run":
         """A new run, or the one in `folder` if it has the same plan."""
         run = cls(folder, plan)
-        if run._checkpoint.exists() and cls.open(folder).plan != plan:
+        if run._checkpoint.exists() and not cls.open(folder).plan.trains_like(plan):
             raise RunError(f"{folder} holds a run with other settings; repeat its command, or give another --output")
         folder.mkdir(parents=True, exist_ok=True)
         with atomic_write(folder / "run.json") as stream:
@@ -62,16 +73,26 @@ class Run:
         return run
 
     def load_data(self) -> Data:
-        slices, classes = load_slices(self.plan.data, self.plan.recipe.labels, self.plan.recipe.network.size)
-        training, validation = split(slices, classes.names, self.plan.validation_fold, self.plan.seed)
+        plan, recipe, held_out = self.plan, self.plan.recipe, None
+        slices, classes = load_slices(plan.data, recipe.labels, recipe.network.size)
+        if plan.split == "publisher":
+            slices = as_published(slices)
+        if plan.held_out:
+            slices, held_out = hold_out(slices, classes.names, *plan.held_out, plan.seed)
+        training, validation = split(slices, classes.names, plan.validation_fold, plan.seed)
         log.info("classes: %s", ", ".join(map(repr, classes.names)))
         for name, part in (("training", training), ("validation", validation)):
             log.info("%s: %d slices in %d groups", name, len(part), len(set(part.groups)))
         background = classes.names.index(classes.background) if classes.background else None
-        return Data(training, validation, classes.names, background)
+        held_out = None if held_out is None else self._filtered(held_out)
+        return Data(self._filtered(training), self._filtered(validation), classes.names, background, held_out)
 
-    def new_network(self, data: Data, load_weights: bool) -> LesionNet:
-        return LesionNet(self.plan.recipe.network, len(data.classes), data.background, load_weights)
+    def _filtered(self, slices: Slices) -> Slices:
+        names, height = self.plan.recipe.enhancement.filters, self.plan.recipe.network.height
+        return replace(slices, images=np.array([filtered(image, names, height) for image in slices.images]))
+
+    def new_network(self, data: Data, load_weights: bool) -> Net:
+        return new_network(self.plan.recipe, len(data.classes), data.background, load_weights)
 
     def load_checkpoint(self, data: Data) -> dict[str, Any] | None:
         if not self._checkpoint.exists():
@@ -88,10 +109,13 @@ class Run:
         with atomic_write(self._checkpoint) as stream:
             torch.save(state | {"data": data.digest()}, stream)
 
-    def trained_network(self, data: Data) -> LesionNet:
-        state, epochs = self.load_checkpoint(data), self.plan.recipe.schedule.epochs
-        if state is None or len(state["history"]) < epochs:
+    def finished_state(self, data: Data) -> dict[str, Any]:
+        state = self.load_checkpoint(data)
+        if state is None or not is_finished(self.plan.recipe.schedule, state["history"]):
             raise RunError(f"the run in {self.folder} is unfinished; repeat its `bt-export train` command to resume it")
-        network = self.new_network(data, load_weights=False)
-        network.load_state_dict(state["averaged"])
+        return state
+
+    def trained_network(self, data: Data) -> Net:
+        state, network = self.finished_state(data), self.new_network(data, load_weights=False)
+        network.load_state_dict(state.get("best") or state["averaged"])
         return network.eval()

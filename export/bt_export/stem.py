@@ -7,10 +7,10 @@ import onnx
 from onnx import helper, numpy_helper
 
 
-def with_packed_stem(body: onnx.ModelProto) -> onnx.ModelProto:
+def with_packed_stem(body: onnx.ModelProto, name: str) -> onnx.ModelProto:
     """Each 2 x 2 block of pixels becomes four channels, and the 3 x 3 kernel a 2 x 2 one. The result is the same."""
     body = copy.deepcopy(body)
-    index, node = next((index, node) for index, node in enumerate(body.graph.node) if node.op_type == "Conv")
+    index, node = next((index, node) for index, node in enumerate(body.graph.node) if node.name == name)
     given = {attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute}
     tensor = next((tensor for tensor in body.graph.initializer if tensor.name == node.input[1]), None)
     known = onnx.shape_inference.infer_shapes(body).graph.value_info

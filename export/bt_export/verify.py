@@ -27,7 +27,7 @@ def stamped(graph: onnx.ModelProto, info: ModelInfo) -> Model:
 
 
 def classifiers(model: Model) -> dict[str, Classifier]:
-    return {name: Classifier(model, name) for name in installed() if name in _CPU_ENGINES}
+    return {name: Classifier(model, name, allow_untrained=True) for name in installed() if name in _CPU_ENGINES}
 
 
 def on_engines(graph: onnx.ModelProto, info: ModelInfo, images: NDArray[np.uint8]) -> dict[str, Outputs]:

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from bt_runtime.classify import Run, classify
 from bt_runtime.engines import choose_engine
 from bt_runtime.engines.base import Mode, Outputs, Settings
-from bt_runtime.errors import BtError
+from bt_runtime.errors import BtError, ModelError
 from bt_runtime.inputs import Input, Job, Scope, in_chunks, jobs
 from bt_runtime.model import Model, ModelInfo, load_model
 from bt_runtime.results import Result
@@ -55,12 +55,15 @@ class Classifier:
         mode: Mode = "throughput",
         device: str | None = None,
         cache_dir: str | os.PathLike[str] | None = None,
+        allow_untrained: bool = False,
     ) -> None:
         if threads is not None and threads < 1:
             raise ValueError(f"threads is {threads}; expected 1 or more")
         if mode not in get_args(Mode):
             raise ValueError(f"mode is {mode!r}; expected one of {get_args(Mode)}")
         loaded = model if isinstance(model, Model) else load_model(model, backend)
+        if loaded.info.untrained and not allow_untrained:
+            raise ModelError(f"{loaded.source} is untrained, so its answers mean nothing; it is only for bt-bench")
         self.info: ModelInfo = loaded.info
         self.threads: int = threads or min(usable_cores(), _MAX_DEFAULT_THREADS)
         cv2.setNumThreads(0)  # each core has a slice of its own, and OpenCV's threads would only fight ours
@@ -109,10 +112,10 @@ class Classifier:
 
     def run(self, images: NDArray[np.uint8]) -> Outputs:
         """The graph's raw outputs for slices that are already fitted: bytes of shape (batch, size, size)."""
-        size = self.info.input_size
-        if images.dtype != np.uint8 or images.shape[1:] != (size, size) or not len(images):
+        rows, columns = self.info.input_shape
+        if images.dtype != np.uint8 or images.shape[1:] != (rows, columns) or not len(images):
             raise ValueError(
-                f"found {images.dtype} of shape {images.shape}; expected uint8 of shape (N, {size}, {size})"
+                f"found {images.dtype} of shape {images.shape}; expected uint8 of shape (N, {rows}, {columns})"
             )
         step = min(self.engine.batch_size, -(-len(images) // self.engine.streams))
         pieces = [np.ascontiguousarray(images[start : start + step]) for start in range(0, len(images), step)]

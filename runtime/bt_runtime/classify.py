@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from bt_runtime.decide import Answer, answer
 from bt_runtime.engines.base import Outputs
+from bt_runtime.filters import filtered
 from bt_runtime.fit import Crop, fit
 from bt_runtime.locate import locate
 from bt_runtime.model import BRAIN_SCORE, PROBABILITIES, TUMOUR_MAP, ModelInfo
@@ -43,22 +44,23 @@ def classify(slices: Iterable[Slice], run: Run, batch_size: int, info: ModelInfo
         has_turn = first.holds_interpreter and _TURN.acquire(timeout=_LONGEST_WAIT_SECONDS)
         try:
             batch = chain([first], islice(remaining, batch_size - 1))
-            waiting = [_fit(found, info.input_size) for found in batch]
+            waiting = [_fit(found, info) for found in batch]
         finally:
             if has_turn:
                 _TURN.release()
         yield from _answers(waiting, run, info)
 
 
-def _fit(found: Slice, size: int) -> _Fitted | Classified:
+def _fit(found: Slice, info: ModelInfo) -> _Fitted | Classified:
     if isinstance(found.content, Refusal):
         refusal = found.content
         refused = Answer("rejected" if refusal.kind == "rejected" else "error", None, None, refusal.reason)
         return Classified(_result(found, refused), found.place, refusal)
     upright = found.view.upright(found.content)
-    if (fitted := fit(upright, size, found.view.aspect)) is None:
+    if (fitted := fit(upright, info.input_size, found.view.aspect)) is None:
         return Classified(_result(found, _BLANK), found.place)
-    return _Fitted(found._replace(content=_NO_PIXELS), upright.shape, *fitted)  # a batch of large images would add up
+    image = filtered(fitted[0], info.filters, info.input_height)
+    return _Fitted(found._replace(content=_NO_PIXELS), upright.shape, image, fitted[1])  # large images would add up
 
 
 def _answers(waiting: list[_Fitted | Classified], run: Run, info: ModelInfo) -> Iterator[Classified]:

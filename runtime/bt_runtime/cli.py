@@ -104,12 +104,13 @@ def _info(options: argparse.Namespace) -> int:
     model = load_model(options.model)
     facts: dict[str, Any] = {"file": model.source, "size_bytes": len(model.data), "checksum": model.checksum}
     facts |= asdict(model.info) | {"installed_engines": installed()}
-    del facts["self_test"]
+    del facts["self_test"], facts["fingerprints"]
     if options.format == "json":
         print(json.dumps(facts, indent=2))
         return 0
     facts["provenance"].pop("recipe", None)
-    facts["scores"].pop("precision_gate", None)
+    for key in ("precision_gate", "history"):
+        facts["scores"].pop(key, None)
     rows = list(_flattened(facts))
     for name, value in rows:
         print(printable(f"{name:{max(len(name) for name, _ in rows)}}  {value}"))
@@ -132,7 +133,7 @@ def _selftest(options: argparse.Namespace) -> int:
             raise BtError(f"{name} holds no stored answers; export it again")
         for backend in [options.backend] if options.backend else installed():
             try:
-                engine = Classifier(model, backend, **_engine_options(options)).engine
+                engine = Classifier(model, backend, allow_untrained=True, **_engine_options(options)).engine
                 error = selftest.check(engine, model.info.self_test)
                 verdict, detail = "pass", f"{engine.description}: features within {error:.3%}"
             except EngineError as fault:

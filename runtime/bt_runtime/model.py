@@ -14,7 +14,7 @@ from google.protobuf.unknown_fields import UnknownFieldSet
 import bt_models
 from bt_runtime.errors import ModelError, first_line
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 INFO_KEY, CHECKSUM_KEY = "bt_edge", "bt_edge.sha256"
 INPUT = "images"
 OUTPUTS = ("probabilities", "features", "tumour_map", "brain_score")  # the last two are optional
@@ -47,6 +47,7 @@ class SelfTest:
     features: list[list[float]]
     probabilities: list[list[float]]
     feature_tolerance: float
+    feature_step: int = 1  # of many features, only every so many are stored
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,16 @@ class ModelInfo:
     scores: dict[str, Any] = field(default_factory=dict)
     self_test: SelfTest | None = None
     format_version: int = FORMAT_VERSION
+    # Format 1 has none of these, and means their defaults.
+    input_height: int | None = None  # if the fitted square is squeezed to fewer rows
+    filters: tuple[str, ...] = ()  # from `bt_runtime.filters`
+    untrained: bool = False
+    codes: dict[str, list[str]] = field(default_factory=dict)  # for a class: DICOM's value, scheme and meaning
+    fingerprints: str = ""  # of the training slices, so that an evaluation can notice them
+
+    @property
+    def input_shape(self) -> tuple[int, int]:
+        return self.input_height or self.input_size, self.input_size
 
     def metadata(self, graph: bytes) -> dict[str, str]:
         """The ONNX metadata for a model with this serialised graph."""
@@ -112,7 +123,7 @@ def parse_model(data: bytes, source: str) -> Model:
         checksum = _checksum(graph, text)
         if metadata.get(CHECKSUM_KEY.encode()) != checksum.encode():
             raise ModelError(f"{source} is damaged or was edited: its checksum is wrong; copy or export it again")
-        info["classes"] = tuple(info["classes"])
+        info["classes"], info["filters"] = tuple(info["classes"]), tuple(info.get("filters", ()))
         info["thresholds"] = Thresholds(**info["thresholds"])
         info["series_rule"] = SeriesRule(**info["series_rule"])
         info["self_test"] = info["self_test"] and SelfTest(**info["self_test"])

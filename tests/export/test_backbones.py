@@ -7,12 +7,13 @@ import pytest
 import torch
 
 from bt_export import precision
+from bt_export.body import Body
 from bt_export.fuse import fitted_images
-from bt_export.graphs import join, lesion_body
+from bt_export.graphs import join
 from bt_export.heads.families import softmax_head
 from bt_export.heads.lowering import Head, lower
-from bt_export.network import LesionNet
-from bt_export.recipe import Network
+from bt_export.networks import LesionNet
+from bt_export.recipe import Enhancement, Features, Network
 from bt_export.verify import on_engines, stamped
 from bt_runtime.engines import ENGINES, tensorrt_plans
 from bt_runtime.model import ModelInfo
@@ -24,11 +25,12 @@ IMAGES = fitted_images([toy(CLASSES[seed % 3], seed)[0] for seed in range(48)], 
 @cache
 def built(backbone):
     torch.manual_seed(0)
-    network = LesionNet(Network(backbone=backbone, size=64, width=16), 3, 2, load_weights=False)
+    network = LesionNet(Network(backbone=backbone, size=64, width=16), 3, 2, False, Enhancement())
     torch.optim.swa_utils.update_bn([torch.from_numpy(IMAGES)], network)
     with torch.no_grad():
         head = softmax_head(*(values.numpy() for values in network.eval().linear_head()))
-        return lesion_body(network, 64, True), lower(Head(head), 18), network(torch.from_numpy(IMAGES)).features.numpy()
+        body = Body(network, Features(), True)
+        return body.to_onnx(), lower(Head(head), 18), body.infer(IMAGES)["features"]
 
 
 # SiLU with squeeze-and-excitation; ReLU with max pooling; GELU with layer normalisation.

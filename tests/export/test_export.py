@@ -53,7 +53,7 @@ def test_a_graph_that_disagrees_is_not_written(trained, tmp_path, monkeypatch, p
         return model
 
     if part == "body":
-        monkeypatch.setattr("bt_export.export.lesion_body", lambda *given: spoiled(graphs.lesion_body(*given)))
+        monkeypatch.setattr("bt_export.body.from_torch", lambda *given: spoiled(graphs.from_torch(*given)))
     else:
         monkeypatch.setattr(finish, "lower", lambda *given: spoiled(lower(*given)))
     output = put(tmp_path / "m.onnx", b"the good one")
@@ -86,7 +86,7 @@ def edge():
 
 def test_rewrites_for_int8_change_nothing_in_float(edge):
     graph, images = edge
-    for rewritten in (with_packed_stem(graph), equalised(graph, images[:2])):
+    for rewritten in (with_packed_stem(graph, precision.convolutions(graph)[0]), equalised(graph, images[:2])):
         assert rewritten.graph.initializer != graph.graph.initializer
         assert run_exactly(rewritten, images)["features"] == pytest.approx(
             run_exactly(graph, images)["features"], abs=1e-3

@@ -5,10 +5,10 @@ import pytest
 import torch
 
 from bt_export.errors import RecipeError, RunError
-from bt_export.network import LesionNet
+from bt_export.networks import new_network
 from bt_export.recipe import Augmentation, load_recipe
 from bt_export.run import Plan, Run
-from bt_export.training import effects, lesions
+from bt_export.training import effects, lesions, schedule
 from bt_export.training.loss import label_loss
 from bt_export.training.trainer import train
 from tests.export.toys import TINY, toy
@@ -61,7 +61,7 @@ def test_a_student_learns_its_teachers_features(trained, tmp_path):
     train(student, "cpu")
     data = trained.load_data()
     images = torch.from_numpy(data.validation.images)
-    ours, theirs = (one.trained_network(data)(images).cells.detach().flatten() for one in (student, trained))
+    ours, theirs = (one.trained_network(data)(images).lesions.cells.detach().flatten() for one in (student, trained))
     assert np.corrcoef(ours, theirs)[0, 1] > 0.6
     with pytest.raises(RunError, match="teacher needs"):
         train(Run.start(tmp_path / "b", student.plan.model_copy(update={"seed": 1})), "cpu")
@@ -82,8 +82,8 @@ def test_boxes_follow_moves_and_pastes(seed):
         effects.move(rng, donor, np.array(box), 64, settings),
         lesions.paste(rng, host, donor, np.array(box), False),
     )
-    for image, box in (moved, pasted):
-        x, y = ((box[:2] + box[2:]) / 2 * len(image)).astype(int)
+    for image, where in (moved, pasted, effects.bend(rng, donor, np.array(box))):
+        x, y = ((where[:2] + where[2:]) / 2 * len(image)).astype(int)
         assert image[y - 2 : y + 3, x - 2 : x + 3].min() > 0.8
 
 
@@ -103,6 +103,9 @@ def test_painting_out_removes_the_lesion_and_its_control_does_not():
         ("edge", ["schedule.epocs=3"], "schedule.epocs"),
         ("edge", ["network.size=100"], "multiple of 32"),
         ("edge", ["epochs"], "TABLE.KEY=VALUE"),
+        ("edge", ["network.dense=64"], "dense needs kind = 'plain'"),
+        ("mica", ["enhancement.steps=amplify,blur"], "enhancement.steps.1"),
+        ("vbm-cnn", ["schedule.start_scale=0.5"], "a plain network that pools"),
     ],
 )
 def test_bad_recipes(name, settings, said):
@@ -116,6 +119,28 @@ def test_a_users_recipe(tmp_path):
 
 
 def test_missing_weights_are_never_a_random_start(tmp_path):
-    network = load_recipe("edge", [f"network.weights={tmp_path}/none.safetensors"]).network
-    with pytest.raises(RecipeError, match=r"network\.weights=FILE"):
-        LesionNet(network, 3, None, load_weights=True)
+    missing = load_recipe("edge", [f"network.weights={tmp_path}/none.safetensors"])
+    for recipe in (missing, load_recipe("gamma-glcm", options=["nasnet-748"])):
+        with pytest.raises(RecipeError, match=r"network\.weights=FILE"):
+            new_network(recipe, 3, None, load_weights=True)
+
+
+def test_a_plateau_lowers_the_rate_and_then_ends_the_run():
+    settings = load_recipe("mica").schedule
+    history = [{"validation_loss": loss} for loss in [3, 2, 1] + [1.5] * 15]
+    rates = [schedule.learning_rate(settings, 0.5, history[:count]) for count in (9, 10, 16, 17)]
+    assert rates == [1e-4, 5e-5, 5e-5, 2.5e-5]
+    assert [schedule.is_finished(settings, history[:count]) for count in (17, 18)] == [False, True]
+
+
+def test_stopping_early_keeps_the_best_epoch(classes_folder, tmp_path):
+    settings = ["network.size=32", "schedule.stop_epochs=2", "schedule.learning_rate=0.05"]
+    run = Run.start(tmp_path, Plan(recipe=load_recipe("mica", settings), data=(classes_folder,)))
+    train(run, "cpu")
+    data, losses = run.load_data(), [epoch["validation_loss"] for epoch in checkpoint(tmp_path)["history"]]
+    network = run.trained_network(data)
+    logits = network.last(network(torch.from_numpy(data.validation.images)).features)
+    assert np.argmin(losses) == len(losses) - 3
+    assert label_loss(logits, torch.from_numpy(data.validation.allowed)).mean().item() == pytest.approx(
+        min(losses), abs=1e-4
+    )

@@ -13,12 +13,14 @@ import numpy as np
 from numpy.typing import NDArray
 from tqdm import tqdm
 
+from bt_export.data.groups import group_of
 from bt_export.data.labels import Classes
 from bt_export.data.listing import Box, Entry, list_entries
 from bt_export.data.volumes import head_slices
 from bt_export.errors import DataError
 from bt_export.recipe import Labels
 from bt_runtime.fit import fit
+from bt_runtime.formats import printable
 from bt_runtime.scans.files import find_files
 from bt_runtime.scans.reader import read_file
 from bt_runtime.scans.slices import Refusal, Slice
@@ -42,6 +44,8 @@ class Slices:
     from_volume: NDArray[np.bool_]
     groups: NDArray[np.object_]  # "" if unknown
     folds: NDArray[np.int64]
+    published: NDArray[np.object_]  # the publisher's split
+    shapes: NDArray[np.int64]  # as stored
 
     def __len__(self) -> int:
         return len(self.sources)
@@ -65,10 +69,12 @@ class Slices:
 def load_slices(sources: Sequence[Path], rules: Labels, size: int) -> tuple[Slices, Classes]:
     entries = [entry for source in sources for entry in list_entries(source)]
     classes = Classes((entry.label for entry in entries), rules)
+    if len(classes.names) < 2:
+        raise DataError(f"found only the classes {list(classes.names)}; expected at least two")
     rows = []
     refused: defaultdict[str, list[str]] = defaultdict(list)
     with tqdm(desc="reading", unit=" slices", disable=None, leave=False) as bar:
-        for entry, allowed in _merged(entries, classes):
+        for entry, allowed in merged_entries(entries, classes):
             is_background = allowed == [name == classes.background for name in classes.names]
             for found, holds_brain in _read(entry.path, is_background):
                 bar.update()
@@ -78,17 +84,23 @@ def load_slices(sources: Sequence[Path], rules: Labels, size: int) -> tuple[Slic
                     rows.append(row)
                 elif found.place is None:
                     refused["rejected"].append(f"{found.source}: blank")
-    if faults := refused["error"]:
-        raise DataError(f"{len(faults)} files can't be read; mend or remove them:\n  " + "\n  ".join(faults[:20]))
+    if refused["error"]:
+        raise unreadable(refused["error"])
     if left_out := refused["rejected"]:
         log.warning("left out %d inputs that are not brain MR slices, such as %s", len(left_out), left_out[0])
     if not rows:
-        raise DataError("found no scans to train on")
-    types = (object, np.uint8, np.uint8, bool, np.float32, np.float32, bool, object, np.int64)
+        raise DataError("found no scans in the data")
+    types = (object, np.uint8, np.uint8, bool, np.float32, np.float32, bool, object, np.int64, object, np.int64)
     return Slices(*(np.array(c, t) for c, t in zip(zip(*rows, strict=True), types, strict=True))), classes
 
 
-def _merged(entries: list[Entry], classes: Classes) -> list[tuple[Entry, list[bool]]]:
+def unreadable(faults: Sequence[str]) -> DataError:
+    return DataError(
+        "\n  ".join([f"{len(faults)} files can't be read; mend or remove them:", *map(printable, faults[:20])])
+    )
+
+
+def merged_entries(entries: list[Entry], classes: Classes) -> list[tuple[Entry, list[bool]]]:
     """A file may stand in several manifests: it counts once, with all that they know of it."""
     merged: dict[Path, tuple[Entry, list[bool]]] = {}
     for entry in entries:
@@ -101,7 +113,12 @@ def _merged(entries: list[Entry], classes: Classes) -> list[tuple[Entry, list[bo
             if len({first.fold, entry.fold} - {None}) > 1:
                 raise DataError(f"{entry.path} is in both fold {first.fold} and fold {entry.fold}")
             fold = entry.fold if first.fold is None else first.fold
-            entry = Entry(first.path, first.label, first.group or entry.group, fold, first.box or entry.box)
+            group, box, published = (
+                first.group or entry.group,
+                first.box or entry.box,
+                first.published or entry.published,
+            )
+            entry = Entry(first.path, first.label, group, fold, box, published)
         merged[path] = entry, allowed
     return list(merged.values())
 
@@ -127,6 +144,7 @@ def _row(
     if entry.box:
         in_pixels = tuple(np.multiply(entry.box, pixels.shape[::-1] * 2))
         box = image[1].fractions(found.view.box_to_upright(in_pixels, pixels.shape))
-    group = entry.group or (found.place and (found.place.study_uid or found.place.stack)) or ""
+    group, from_volume = entry.group or group_of(found), found.frame is not None
     fold = NO_FOLD if entry.fold is None else entry.fold
-    return found.source, image[0], canvas[0], allowed, box, holds_brain, found.frame is not None, group, fold
+    known = (from_volume, group, fold, entry.published, pixels.shape)
+    return found.source, image[0], canvas[0], allowed, box, holds_brain, *known

@@ -2,9 +2,8 @@
 
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
-from bt_export.errors import DataError
 from bt_export.recipe import Labels
 
 
@@ -23,8 +22,6 @@ class Classes:
         self._keys = sorted(spellings)
         self.names = tuple(spellings[key] for key in self._keys)
         self.background = spellings.get(_key(rules.background))
-        if len(self.names) < 2:
-            raise DataError(f"found only the classes {list(self.names)}; training needs at least two")
 
     def allowed(self, label: str) -> list[bool]:
         key = self._resolve(label)
@@ -34,6 +31,17 @@ class Classes:
 
     def _resolve(self, label: str) -> str:
         return self._aliases.get(_key(label), _key(label))
+
+
+def allowed_among(classes: Sequence[str], background: str | None, label: str, rules: Labels) -> list[bool]:
+    """Which of a trained model's classes a label allows. A model of `tumor` and `notumor` takes a glioma as `tumor`."""
+    resolve = Classes((), rules)._resolve
+    key, keys, any_lesion = resolve(label), list(map(resolve, classes)), _key(rules.any_lesion)
+    if key not in keys and key == any_lesion and background:
+        return [name != background for name in classes]
+    if key not in keys and key in map(_key, rules.codes) and key != _key(rules.background):
+        key = any_lesion
+    return [key == other for other in keys]
 
 
 def _key(label: str) -> str:

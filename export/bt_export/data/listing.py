@@ -12,6 +12,7 @@ TEST_FOLD = 0
 Box = tuple[float, ...]  # x0, y0, x1, y1, as fractions of the stored image's width and height
 
 _BOX_COLUMNS = ("x0", "y0", "x1", "y1")
+_GUARD = re.compile(r"^'(?=[=+@-])")  # what keeps a spreadsheet from taking text for a formula
 _TEST_FOLDERS = frozenset(("test", "testing"))
 _SPLIT_FOLDERS = _TEST_FOLDERS | {"train", "training", "val", "valid", "validation"}
 
@@ -23,6 +24,7 @@ class Entry:
     group: str | None = None
     fold: int | None = None
     box: Box | None = None
+    published: str = ""  # the publisher's own split: "train", "test" or unknown
 
 
 def list_entries(source: Path) -> list[Entry]:
@@ -34,17 +36,22 @@ def list_entries(source: Path) -> list[Entry]:
     return entries
 
 
-def _class_folders(root: Path, fold: int | None = None) -> list[Entry]:
+def _class_folders(root: Path, published: str = "") -> list[Entry]:
     entries = []
     for folder in sorted(root.iterdir()):
         name = folder.name.casefold()
         if not folder.is_dir() or name.startswith((".", "__")):
             continue
         if name in _SPLIT_FOLDERS:
-            entries += _class_folders(folder, TEST_FOLD if name in _TEST_FOLDERS else None)
+            entries += _class_folders(folder, _published(name))
         else:
-            entries.append(Entry(folder, folder.name, fold=fold))
+            fold = TEST_FOLD if published == "test" else None
+            entries.append(Entry(folder, folder.name, fold=fold, published=published))
     return entries
+
+
+def _published(name: str) -> str:
+    return "test" if name in _TEST_FOLDERS else "train" if name in _SPLIT_FOLDERS else ""
 
 
 def _manifest(path: Path) -> list[Entry]:
@@ -58,7 +65,7 @@ def _manifest(path: Path) -> list[Entry]:
             headers = ([cell.strip().casefold() for cell in row] for row in rows)
             header = next((names for names in headers if {"path", "label"} <= set(names)), None)
             if header:
-                filled = (cells for row in rows if any(cells := [cell.strip() for cell in row]))
+                filled = (cells for row in rows if any(cells := [_GUARD.sub("", cell.strip()) for cell in row]))
                 return [_entry(header, cells, path.parent) for cells in filled]
         except (ValueError, csv.Error) as error:
             raise DataError(f"{path}, line {rows.line_num}: {error}") from error
@@ -68,7 +75,8 @@ def _manifest(path: Path) -> list[Entry]:
 def _entry(header: list[str], cells: list[str], folder: Path) -> Entry:
     if any(cells[len(header) :]):
         raise ValueError(f"found {len(cells)} values under {len(header)} columns; quote those that hold the separator")
-    row = dict.fromkeys(("path", "label", "group", "fold", *_BOX_COLUMNS), "") | dict(zip(header, cells, strict=False))
+    row = dict.fromkeys(("path", "label", "group", "fold", "split", *_BOX_COLUMNS), "")
+    row |= dict(zip(header, cells, strict=False))
     if not (row["path"] and row["label"]):
         raise ValueError("both the path and the label are needed")
     path = folder / row["path"].replace("\\", "/")
@@ -81,7 +89,8 @@ def _entry(header: list[str], cells: list[str], folder: Path) -> Entry:
     if box and not (0 <= box[0] < box[2] <= 1 and 0 <= box[1] < box[3] <= 1):
         raise ValueError(f"the box is {box}; expected fractions from 0 to 1, with x0 < x1 and y0 < y1")
     group = re.sub(r"^(\d+)[.,]0$", r"\1", row["group"])  # pandas writes 7.0 for 7 in a column with blanks
-    return Entry(path, row["label"], group or None, None if fold is None else int(fold), box)
+    published = _published(row["split"].casefold())
+    return Entry(path, row["label"], group or None, None if fold is None else int(fold), box, published)
 
 
 def _number(row: dict[str, str], column: str) -> float:

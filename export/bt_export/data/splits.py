@@ -3,12 +3,10 @@
 import logging
 from dataclasses import replace
 
-import cv2
 import numpy as np
-from numpy.typing import NDArray
-from scipy.sparse import coo_array
-from scipy.sparse.csgraph import connected_components
+from sklearn.model_selection import StratifiedGroupKFold
 
+from bt_export.data.copies import near_copies
 from bt_export.data.dataset import NO_FOLD, Slices
 from bt_export.data.listing import TEST_FOLD
 from bt_export.errors import DataError
@@ -16,21 +14,13 @@ from bt_export.errors import DataError
 log = logging.getLogger(__name__)
 
 _VALIDATION_SHARE = 0.125
-_COPY_CORRELATION = 0.8
-_BLOCK = 1024
 
 
 def split(slices: Slices, classes: tuple[str, ...], validation_fold: int | None, seed: int) -> tuple[Slices, Slices]:
     """Training and validation slices. Validation is the given fold, or else an eighth of each label's groups."""
     if validation_fold == TEST_FOLD:
         raise DataError(f"fold {TEST_FOLD} is the test set; validate on another")
-    slices = _with_groups(slices)
-    _check_folds(slices)
-    in_test = slices.folds == TEST_FOLD
-    leaking = np.isin(slices.groups.astype(str), slices.groups[in_test].astype(str)) & ~in_test
-    if leaking.any():
-        log.warning("left out %d slices that share a group with the test set", leaking.sum())
-    slices = slices[~in_test & ~leaking]
+    slices = _without_test(slices)
     if validation_fold is None:
         held = _draw_groups(slices, seed)
     else:
@@ -45,6 +35,35 @@ def split(slices: Slices, classes: tuple[str, ...], validation_fold: int | None,
                 "each class needs groups outside the test fold for both training and validation"
             )
     return parts
+
+
+def as_published(slices: Slices) -> Slices:
+    """The publisher's test set, and every image a group of its own, as the papers have it. This leaks."""
+    if not (slices.published == "test").any():
+        raise DataError("the publisher's split needs a `Testing` folder, or a `split` column with `test` in it")
+    return replace(slices, groups=slices.sources, folds=np.where(slices.published == "test", TEST_FOLD, NO_FOLD))
+
+
+def hold_out(slices: Slices, classes: tuple[str, ...], count: int, index: int, seed: int) -> tuple[Slices, Slices]:
+    """For cross-validation: all but one of `count` parts of the groups outside the test fold, and that part."""
+    slices = _without_test(slices)
+    for name, rows in zip(classes, (slices.allowed & (slices.allowed.sum(1, keepdims=True) == 1)).T, strict=True):
+        if (groups := len(set(slices.groups[rows]))) < count:
+            raise DataError(f"{name!r} has {groups} groups outside the test fold, too few for {count} folds")
+    kinds = np.unique(np.column_stack([slices.allowed, slices.from_volume]), axis=0, return_inverse=True)[1]
+    folds = StratifiedGroupKFold(count, shuffle=True, random_state=seed).split(kinds, kinds, slices.groups.astype(str))
+    kept, held = list(folds)[index]
+    return slices[kept], slices[held]
+
+
+def _without_test(slices: Slices) -> Slices:
+    slices = _with_groups(slices)
+    _check_folds(slices)
+    in_test = slices.folds == TEST_FOLD
+    leaking = np.isin(slices.groups.astype(str), slices.groups[in_test].astype(str)) & ~in_test
+    if leaking.any():
+        log.warning("left out %d slices that share a group with the test set", leaking.sum())
+    return slices[~in_test & ~leaking]
 
 
 def _check_folds(slices: Slices) -> None:
@@ -75,19 +94,3 @@ def _with_groups(slices: Slices) -> Slices:
     groups = slices.groups.copy()
     groups[unknown] = [f"\t{cluster}" for cluster in near_copies(slices.images[unknown])]
     return replace(slices, groups=groups)
-
-
-def near_copies(images: NDArray[np.uint8]) -> NDArray[np.int32]:
-    """A cluster number for each image, by the correlation of fine detail, mirrored too."""
-    small = np.stack([cv2.resize(image, (48, 48), interpolation=cv2.INTER_AREA) for image in images]).astype(np.float32)
-    detail = np.stack([image - cv2.GaussianBlur(image, (0, 0), 1.5) for image in small])[:, 6:-6, 6:-6]
-    detail /= np.linalg.norm(detail, axis=(1, 2), keepdims=True) + 1e-6
-    plain, mirrored = detail.reshape(len(images), -1), detail[:, :, ::-1].reshape(len(images), -1)
-    pairs = []
-    for start in range(0, len(images), _BLOCK):
-        block = plain[start : start + _BLOCK]
-        likeness = np.maximum(block @ plain[start:].T, block @ mirrored[start:].T)
-        pairs.append(np.argwhere(likeness > _COPY_CORRELATION) + start)
-    rows, columns = np.concatenate(pairs).T
-    graph = coo_array((np.ones(len(rows), bool), (rows, columns)), shape=(len(images),) * 2)
-    return np.asarray(connected_components(graph, directed=False)[1])

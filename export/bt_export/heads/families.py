@@ -1,5 +1,6 @@
 """The heads that `bt-export export --head` offers: an estimator and the grid that is searched for it."""
 
+import hashlib
 from collections.abc import Callable
 from importlib import import_module
 from typing import Any, NamedTuple
@@ -7,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 from sklearn.calibration import CalibratedClassifierCV
+from sklearn.decomposition import PCA
 from sklearn.ensemble import RandomForestClassifier, StackingClassifier
 from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import GridSearchCV, StratifiedGroupKFold
@@ -50,7 +52,8 @@ FAMILIES = {
     "tree": Family(lambda: DecisionTreeClassifier(min_samples_leaf=5, random_state=0), {"max_depth": [4, 8, 12]}),
     "forest": Family(lambda: RandomForestClassifier(300, max_depth=20, random_state=0), {"min_samples_leaf": [2, 8]}),
     "xgboost": Family(lambda: _boosted("xgboost", "XGBClassifier"), {"max_depth": [3, 6]}),
-    "lightgbm": Family(lambda: _boosted("lightgbm", "LGBMClassifier", verbose=-1), {"num_leaves": [7, 31]}),
+    # On one thread: LightGBM's spin while they wait, which takes a hundred times as long on a busy machine.
+    "lightgbm": Family(lambda: _boosted("lightgbm", "LGBMClassifier", verbose=-1, n_jobs=1), {"num_leaves": [7, 31]}),
 }
 _STACKED = ("forest", "xgboost", "lightgbm", "svm")
 HEADS = ("softmax", *FAMILIES, "stack")
@@ -66,10 +69,19 @@ def softmax_head(weight: NDArray[Any], bias: NDArray[Any]) -> Any:
     return estimator
 
 
-def fit_head(name: str, features: NDArray[Any], labels: NDArray[Any], groups: NDArray[Any]) -> Any:
+def stored_bytes(name: str, rows: int, width: int, pca: int) -> int:
+    """The most that a head fitted on this many features can add to a file, leaving out its small parts."""
+    kept = min(pca, rows, width) or width
+    return 4 * kept * (width * bool(pca) + rows * (name in ("knn", "svm", "linear-svm", "stack")))
+
+
+def fit_head(name: str, features: NDArray[Any], labels: NDArray[Any], groups: NDArray[Any], pca: int = 0) -> Any:
     """Search the head's grid by cross-validation over groups, and fit the best on everything."""
+    if pca:
+        reduction = PCA(min(pca, *features.shape), random_state=0).fit(features)
+        return Pipeline([("pca", reduction), ("head", fit_head(name, reduction.transform(features), labels, groups))])
     # Exact copies would tie as neighbours, and count twice everywhere else.
-    rows = np.sort(np.unique(features, axis=0, return_index=True)[1])
+    rows = sorted({hashlib.sha1(row.tobytes()).digest(): n for n, row in reversed(list(enumerate(features)))}.values())
     features, labels, groups = features[rows], labels[rows], groups[rows]
     fewest = min(len(set(groups[labels == label])) for label in set(labels))
     if fewest < _FOLDS:

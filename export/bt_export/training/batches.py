@@ -11,12 +11,14 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from bt_export.data.dataset import Slices
-from bt_export.recipe import Recipe
+from bt_export.recipe import Augmentation, Recipe
 from bt_export.training import contrast, effects, lesions
 from bt_export.training.outliers import outlier
+from bt_runtime.filters import filtered
 
 _OUTLIER = -1
 _NO_BOX = np.full(4, np.nan)
+_NONE = Augmentation()
 
 
 class Batch(NamedTuple):
@@ -54,6 +56,9 @@ class Batches(Dataset[Batch]):
 
     def _example(self, rng: Generator, row: int) -> tuple[Any, ...]:
         settings, size = self._recipe.augmentation, self._recipe.network.size
+        if row != _OUTLIER and settings == _NONE:
+            slices = self._slices
+            return slices.images[row], slices.allowed[row], slices.boxes[row], slices.holds_brain[row]
         if row == _OUTLIER:
             image = outlier(rng, self._canvas(int(rng.integers(len(self._slices)))), size)
             allowed, box, holds_brain = np.ones_like(self._slices.allowed[0]), _NO_BOX, 0.0
@@ -63,7 +68,8 @@ class Batches(Dataset[Batch]):
                 canvas, box = effects.bend(rng, canvas, box)
             image, box = effects.move(rng, canvas, box, size, settings)
             holds_brain = self._slices.holds_brain[row]
-        return effects.vary_scanner(rng, image, settings.scanner_effects), allowed, box, holds_brain
+        grey = effects.vary_scanner(rng, effects.vary_light(rng, image, settings), settings.scanner_effects)
+        return filtered(grey, self._recipe.enhancement.filters, self._recipe.network.height), allowed, box, holds_brain
 
     def _edited(self, rng: Generator, row: int) -> tuple[effects.Image, NDArray[np.bool_], effects.Box]:
         canvas, allowed, box = self._canvas(row), self._slices.allowed[row], self._slices.boxes[row]

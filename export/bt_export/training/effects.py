@@ -18,12 +18,16 @@ def smooth_noise(rng: Generator, side: int, cells: int) -> Image:
 
 
 def move(rng: Generator, canvas: Image, box: Box, size: int, settings: Augmentation) -> tuple[Image, Box]:
-    """Rotate, zoom, stretch, shift and mirror a canvas into an image of `size`, and its box with it."""
+    """Rotate, zoom, stretch, shear, shift and mirror a canvas into an image of `size`, and its box with it."""
     angle = np.radians(rng.triangular(-1, 0, 1) * settings.rotation_degrees)
     scale = np.exp(settings.zoom * (rng.triangular(-1.2, 0, 1.2) + rng.uniform(-0.3, 0.3, 2)))
     if settings.mirror and rng.random() < 0.5:
         scale[0] *= -1
+    if settings.flip and rng.random() < 0.5:
+        scale[1] *= -1
     linear = np.array([[np.cos(angle), -np.sin(angle)], [np.sin(angle), np.cos(angle)]]) * scale
+    if settings.shear:
+        linear = linear @ [[1, rng.uniform(-1, 1) * settings.shear], [0, 1]]
     shift = 0.5 + settings.zoom * rng.uniform(-0.3, 0.3, 2) - linear @ (0.5, 0.5)
     in_pixels = linear * size / len(canvas)
     matrix = np.column_stack([in_pixels, shift * size + in_pixels @ (0.5, 0.5) - 0.5])
@@ -42,6 +46,15 @@ def bend(rng: Generator, image: Image, box: Box) -> tuple[Image, Box]:
     return cv2.remap(image, shifts, None, cv2.INTER_LINEAR | cv2.WARP_RELATIVE_MAP), box  # type: ignore[call-overload]
 
 
+def vary_light(rng: Generator, image: Image, settings: Augmentation) -> Image:
+    if settings.blur and rng.random() < settings.blur:
+        image = cv2.GaussianBlur(image, (0, 0), rng.uniform(0.3, 1.2))
+    if settings.intensity:
+        brightness, contrast = (1 + settings.intensity * rng.uniform(-1, 1, 2)).tolist()
+        image = np.maximum(brightness * (contrast * image + (1 - contrast) * image.mean()), 0)
+    return image
+
+
 def vary_scanner(rng: Generator, image: Image, chance: float) -> NDArray[np.uint8]:
     """Contrast, bias field, resolution, sharpening, noise and compression. Returns bytes."""
     side = len(image)
@@ -57,11 +70,17 @@ def vary_scanner(rng: Generator, image: Image, chance: float) -> NDArray[np.uint
         image = cv2.resize(small, (side, side), interpolation=rng.choice([cv2.INTER_LINEAR, cv2.INTER_CUBIC]))
     if rng.random() < chance * 0.7:
         image = image + rng.uniform(0.3, 1.5) * (image - cv2.GaussianBlur(image, (0, 0), rng.uniform(0.7, 2.5)))
-    if rng.random() < chance:  # Rician
-        noise = rng.standard_normal((2, side, side), np.float32) * rng.uniform(0.005, 0.05)
-        image = cv2.magnitude(image + noise[0], noise[1])
+    if rng.random() < chance:
+        image = rician(rng, image, rng.uniform(0.005, 0.05))
     grey: NDArray[np.uint8] = (np.clip(image, 0, 1) * 255 + 0.5).astype(np.uint8)
-    if rng.random() < chance * 0.5:
-        packed = cv2.imencode(".jpg", grey, (cv2.IMWRITE_JPEG_QUALITY, int(rng.integers(35, 95))))[1]
-        return np.asarray(cv2.imdecode(packed, cv2.IMREAD_GRAYSCALE), np.uint8)
-    return grey
+    return compressed(grey, int(rng.integers(35, 95))) if rng.random() < chance * 0.5 else grey
+
+
+def rician(rng: Generator, image: Image, deviation: float) -> Image:
+    noise = rng.standard_normal((2, *image.shape), np.float32) * deviation
+    return cv2.magnitude(image + noise[0], noise[1])
+
+
+def compressed(grey: NDArray[np.uint8], quality: int) -> NDArray[np.uint8]:
+    packed = cv2.imencode(".jpg", grey, (cv2.IMWRITE_JPEG_QUALITY, quality))[1]
+    return np.asarray(cv2.imdecode(packed, cv2.IMREAD_GRAYSCALE), np.uint8)

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from bt_export.network import LesionNet, Outputs
+from bt_export.networks.base import Lesions, Net
 from bt_export.training.batches import Batch
 
 _EXCLUDED = -1e4
@@ -19,7 +19,7 @@ def label_loss(logits: Tensor, allowed: Tensor) -> Tensor:
     return -logits.log_softmax(1).masked_fill(~allowed, _EXCLUDED).logsumexp(1)
 
 
-def training_loss(network: LesionNet, batch: Batch, smoothing: float, teacher: LesionNet | None) -> Tensor:
+def training_loss(network: Net, batch: Batch, smoothing: float, teacher: Net | None) -> Tensor:
     outputs = network(batch.images)
     with torch.no_grad():
         taught = teacher(batch.images) if teacher else None
@@ -32,24 +32,27 @@ def training_loss(network: LesionNet, batch: Batch, smoothing: float, teacher: L
         typed = (batch.allowed.sum(1) == 1) & batch.allowed[:, kinds].any(1)
         loss = loss - smoothing * typed * logits[:, kinds].log_softmax(1).mean(1)
 
-        if teacher and taught:
+        if outputs.lesions is None:
+            return loss.mean()
+        if teacher and taught and taught.lesions:
             wanted = functional.linear(taught.features, *teacher.linear_head()).detach()
             loss = (loss + _divergence(logits / _SOFTENING, wanted / _SOFTENING) * _SOFTENING**2) / 2
-            loss = loss + _CELL_WEIGHT * _cell_loss(outputs, taught)
+            loss = loss + _CELL_WEIGHT * _cell_loss(outputs.lesions, taught.lesions)
 
         known = ~batch.holds_brain.isnan()
         target = batch.holds_brain.nan_to_num()
-        brain = functional.binary_cross_entropy_with_logits(outputs.brain_logit, target, reduction="none")
+        brain = functional.binary_cross_entropy_with_logits(outputs.lesions.brain_logit, target, reduction="none")
         boxed = ~batch.boxes[:, 0].isnan()
         total = (loss + _BRAIN_WEIGHT * known * brain).sum()
-        return (total + _MAP_WEIGHT * _map_loss(outputs.map_logits[boxed], batch.boxes[boxed]).sum()) / len(loss)
+        maps = _map_loss(outputs.lesions.map_logits[boxed], batch.boxes[boxed])
+        return (total + _MAP_WEIGHT * maps.sum()) / len(loss)
 
 
 def _divergence(logits: Tensor, wanted: Tensor) -> Tensor:
     return functional.kl_div(logits.log_softmax(1), wanted.log_softmax(1), reduction="none", log_target=True).sum(1)
 
 
-def _cell_loss(outputs: Outputs, taught: Outputs) -> Tensor:
+def _cell_loss(outputs: Lesions, taught: Lesions) -> Tensor:
     """Match the teacher's features: half the weight is spread evenly, and half lies where its map points."""
     attention = taught.map_logits.flatten(1).softmax(1).view_as(taught.map_logits)
     weights = functional.avg_pool2d(attention, 2, divisor_override=1) + 4 / attention[0].numel()

@@ -33,7 +33,7 @@ class OpenVino:
         if settings.cache_dir:
             config["CACHE_DIR"] = str(settings.cache_dir)
         graph = core.read_model(model.data)
-        graph.reshape([1, model.info.input_size, model.info.input_size])
+        graph.reshape([1, *model.info.input_shape])
         compiled = core.compile_model(graph, device, config)
         if (precision := compiled.get_property(_PRECISION).get_type_name()) != wanted:
             raise EngineError(f"OpenVINO would compute in {precision} on {device}, where {wanted} was asked for")

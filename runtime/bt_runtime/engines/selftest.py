@@ -17,7 +17,8 @@ def check(engine: Engine, test: SelfTest) -> float:
     packed = (np.frombuffer(base64.b64decode(text), np.uint8) for text in test.images_png_base64)
     outputs = engine.run(np.array([cv2.imdecode(png, cv2.IMREAD_GRAYSCALE) for png in packed], np.uint8))
     features, probabilities = np.array(test.features), np.array(test.probabilities)
-    errors = np.linalg.norm(outputs[FEATURES] - features, axis=1) / (np.linalg.norm(features, axis=1) + 1e-9)
+    found = outputs[FEATURES][:, :: test.feature_step]
+    errors = np.linalg.norm(found - features, axis=1) / (np.linalg.norm(features, axis=1) + 1e-9)
     error = float(errors.max())
     ranked = np.sort(probabilities, axis=1)
     changed = outputs[PROBABILITIES].argmax(axis=1) != probabilities.argmax(axis=1)

@@ -63,8 +63,8 @@ def build(trt: Any, model: Model, for_this_gpu: bool) -> bytes:
     if for_this_gpu and not needs_gpu_to_build(trt):
         config.num_compute_capabilities = 1
         checked(trt, config.set_compute_capability(trt.ComputeCapability.CURRENT, 0), "target this GPU")
-    profile, size = checked(trt, builder.create_optimization_profile(), "create a profile"), model.info.input_size
-    profile.set_shape(INPUT, (1, size, size), (MAX_BATCH // 2, size, size), (MAX_BATCH, size, size))
+    profile, shape = checked(trt, builder.create_optimization_profile(), "create a profile"), model.info.input_shape
+    profile.set_shape(INPUT, (1, *shape), (MAX_BATCH // 2, *shape), (MAX_BATCH, *shape))
     checked(trt, config.add_optimization_profile(profile) >= 0, "take the batch profile")
     return bytes(checked(trt, builder.build_serialized_network(network, config), f"build {model.source}"))
 

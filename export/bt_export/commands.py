@@ -1,0 +1,84 @@
+"""The commands that prepare data, train and export. Each imports what it alone needs, as torch is slow to load."""
+
+from argparse import Namespace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from bt_export.errors import RecipeError
+from bt_export.recipe import built_in, load_recipe
+from bt_runtime.errors import BtError
+
+if TYPE_CHECKING:
+    from bt_export.run import Plan
+
+
+def recipes(options: Namespace) -> None:
+    if options.recipe:
+        recipe = load_recipe(options.recipe)
+        changes = {name: recipe.changes([name], ()) for name in recipe.options}
+        lines = {name: " ".join(f"{t}.{key}={value}" for t, key, value in one) for name, one in changes.items()}
+    else:
+        lines = {name: load_recipe(name).description for name in built_in()}
+    for name, text in lines.items():
+        print(f"{name:{max(map(len, lines))}}  {text}")
+
+
+def plan_from(options: Namespace, **others: Any) -> "Plan":
+    from bt_export.run import Plan
+
+    if options.seed < 0:
+        raise BtError(f"the seed is {options.seed}; expected 0 or more")
+    settings = options.set + [f"schedule.epochs={options.epochs}"] * bool(options.epochs)
+    recipe = load_recipe(options.recipe, settings, options.option)
+    return Plan(recipe=recipe, data=tuple(path.absolute() for path in options.data), seed=options.seed, **others)
+
+
+def train(options: Namespace) -> None:
+    from bt_export.run import Run
+    from bt_export.training import trainer
+
+    teacher = options.teacher and options.teacher.absolute()
+    plan = plan_from(options, validation_fold=options.validation_fold, teacher=teacher, split=options.split)
+    folder = options.output or Path("runs", plan.recipe.name)
+    trainer.train(Run.start(folder, plan), options.device)
+    print(f"trained; next: bt-export export {folder}")
+
+
+def export(options: Namespace) -> None:
+    from bt_export.export import export as export_run
+    from bt_export.run import Run
+    from bt_export.untrained import export_untrained
+
+    heads = options.head.split(",") if options.head else ()
+    if options.untrained:
+        recipe = load_recipe(options.source, options.set, options.option)
+        output = options.output or Path(f"{recipe.name}-untrained.onnx")
+        info, outcome = export_untrained(recipe, output, heads, options.precision), "untrained"
+    else:
+        run = Run.open(Path(options.source))
+        recipe = run.plan.recipe.changed(options.option, options.set)
+        if not recipe.trains_like(run.plan.recipe):
+            raise RecipeError("export can change only the tables features, head, abstaining and series; train again")
+        output = options.output or run.folder / "model.onnx"
+        info = export_run(
+            Run(run.folder, run.plan.model_copy(update={"recipe": recipe})), output, heads, options.precision
+        )
+        outcome = f"validation accuracy {info.scores['validation']['accuracy']:.1%}"
+    print(f"wrote {output}: {info.head} head, {info.precision}, {outcome}")
+
+
+def train_denoiser(options: Namespace) -> None:
+    from bt_export.run import Plan, Run
+    from bt_export.training.denoising import train_denoisers
+
+    recipe = load_recipe("gamma-glcm")
+    data = Run(options.output, Plan(recipe=recipe, data=options.data)).load_data()
+    train_denoisers(data, recipe.enhancement.gamma, options.output, options.steps, options.bfloat16, options.device)
+    print(f"trained; use: --set enhancement.denoiser={options.output / 'dncnn-slim.safetensors'}")
+
+
+def slices(options: Namespace) -> None:
+    from bt_export.data.brats import write_slices
+
+    count = write_slices(options.folder, options.output, options.sequences.split(","), options.grades, options.step)
+    print(f"wrote {count} slices; next: bt-export train RECIPE --data {options.output / 'slices.csv'}")

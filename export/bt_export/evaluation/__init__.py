@@ -1,0 +1,1 @@
+"""Judging data sets and exported files: audits, scores, statistics, robustness and explanations."""

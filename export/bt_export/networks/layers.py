@@ -1,0 +1,36 @@
+"""Activations and poolings by name."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+
+class SprElu(nn.Module):
+    """`max(0, u) + min(0, a u / (1 + |u|))`, with one learned `a` for each channel, held within -1 to 1."""
+
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        self.a = nn.Parameter(torch.full((channels,), 0.25))
+
+    def forward(self, u: Tensor) -> Tensor:
+        a = self.a.clamp(-1, 1).reshape(-1, *[1] * (u.ndim - 2))
+        return functional.relu(u) - functional.relu(-a * u / (1 + u.abs()))
+
+
+ACTIVATIONS: dict[str, Callable[[int], nn.Module]] = {
+    "relu": lambda _: nn.ReLU(),
+    "gelu": lambda _: nn.GELU(),
+    "elu": lambda _: nn.ELU(),
+    "leaky-relu": lambda _: nn.LeakyReLU(),
+    "softsign": lambda _: nn.Softsign(),
+    "prelu": nn.PReLU,
+    "spr-elu": SprElu,
+}
+
+POOLINGS: dict[str, Callable[[Tensor], Tensor]] = {
+    "mean": lambda values: values.mean((2, 3)),
+    "max": lambda values: functional.max_pool2d(values, tuple(values.shape[2:])).flatten(1),
+    "flatten": lambda values: values.flatten(1),
+}

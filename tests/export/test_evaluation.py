@@ -1,0 +1,215 @@
+import csv
+import json
+from html.parser import HTMLParser
+
+import cv2
+import numpy as np
+import onnx
+import pytest
+from sklearn import metrics as reference
+
+from bt_export.cli import main
+from bt_export.data.listing import list_entries
+from bt_export.evaluation import metrics
+from bt_export.evaluation.audit import audit
+from bt_export.evaluation.statistics import Bootstrap, friedman, mcnemar, paired, wilson
+from bt_export.evaluation.tail import Tail
+from bt_export.export import export
+from bt_export.fuse import fitted_images
+from bt_runtime import Classifier
+from bt_runtime.model import ModelInfo, load_model
+from tests.export.toys import CLASSES, TINY, toy
+from tests.helpers import encoded, head, put, stack, write_series
+
+
+def test_the_mica_papers_own_numbers():
+    test = mcnemar(16, 57)
+    assert (round(test["chi_square"], 2), f"{test['p']:.2e}") == (21.92, "2.85e-06")
+    assert np.round(np.multiply(wilson(1357, 1405), 100), 2).tolist() == [95.50, 97.41]
+    assert (mcnemar(0, 0)["p"], mcnemar(0, 5)["p"]) == (1, 0.0625)
+
+
+def test_copies_in_a_group_do_not_narrow_the_interval():
+    right = np.random.default_rng(0).random(60) < 0.7
+    once = Bootstrap(np.arange(60)).share(right)
+    copied = Bootstrap(np.arange(60).repeat(10)).share(right.repeat(10))
+    assert copied["bootstrap"] == pytest.approx(once["bootstrap"])
+    assert once["bootstrap"] == pytest.approx(once["wilson"], abs=0.03)
+    assert np.ptp(copied["wilson"]) < np.ptp(copied["bootstrap"]) / 2
+    assert paired(right, np.ones(60, bool), Bootstrap(np.arange(60)))["difference"]["value"] == pytest.approx(
+        1 - right.mean()
+    )
+
+
+def test_friedman_and_nemenyi():
+    found = friedman("abc", np.tile([0.9, 0.8, 0.7], (10, 1)))
+    assert found["chi_square"] == pytest.approx(20)
+    # The critical difference in rank for three of ten is 1.05, so only the outer pair is apart.
+    assert [pair["p"] < 0.05 for pair in found["pairs"]] == [False, True, False]
+    assert friedman("abc", np.ones((4, 3)))["p"] == 1
+
+
+def test_measures_are_scikit_learns():
+    rng = np.random.default_rng(0)
+    truth = rng.integers(3, size=300)
+    probabilities = rng.dirichlet(np.ones(3), 300) * 0.7 + np.eye(3)[truth] * 0.3
+    info, said = ModelInfo("m", CLASSES, "notumor", 64, "softmax", "fp32"), probabilities.argmax(axis=1)
+    answers = metrics.Answers(info, probabilities, np.ones(300, bool), np.eye(3, dtype=bool)[truth])
+    found = metrics.by_class(answers, Bootstrap(np.arange(300) // 3))
+    expected = dict(
+        zip(
+            ("precision", "recall", "f1"),
+            reference.precision_recall_fscore_support(truth, said, average="macro"),
+            strict=False,
+        )
+    )
+    expected["auc"] = reference.roc_auc_score(truth, probabilities, multi_class="ovr")
+    assert {key: found["macro"][key]["value"] for key in expected} == pytest.approx(expected)
+    assert [row[:3] for row in found["confusion"]] == reference.confusion_matrix(truth, said).tolist()
+    assert found["lesion"]["specificity"]["value"] == pytest.approx(reference.recall_score(truth == 2, said == 2))
+    assert found["lesion"]["npv"]["value"] == pytest.approx(reference.precision_score(truth == 2, said == 2))
+
+
+@pytest.mark.parametrize("name", ["edge", "edge-fp16", "mica"])
+def test_the_tail_computes_what_the_graph_does(name):
+    model = load_model(name)
+    images = fitted_images([head(), head(2)], model.info.input_size)
+    grids, features = Tail(onnx.load_from_string(model.data), "features")(images)
+    expected = Classifier(model, "onnxruntime").run(images)["features"]
+    assert [grid.ndim for grid in grids] == [4]
+    assert np.linalg.norm(features.detach().numpy() - expected) < 0.02 * np.linalg.norm(expected)
+
+
+class Page(HTMLParser):
+    def __init__(self, text):
+        super().__init__()
+        self.tags, self.text, self.sources = set(), "", []
+        self.feed(text[text.index("<body>") :])
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.add(tag)
+        self.sources += [value for name, value in attributes if name == "src"]
+
+    def handle_data(self, data):
+        self.text += data
+
+
+@pytest.fixture(scope="module")
+def models(trained, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("models")
+    for name in ("softmax", "knn"):
+        export(trained, folder / f"<i>{name}.onnx", [name])
+    return sorted(map(str, folder.iterdir()))
+
+
+def evaluated(models, data, output, *more):
+    assert main(["evaluate", *models, "--data", str(data), "--output", str(output), *more]) == 0
+    return json.loads((output / "report.json").read_text()), Page((output / "report.html").read_text())
+
+
+def test_a_full_report_on_unseen_data(models, tmp_path):
+    lines = ["path,label,x0,y0,x1,y1"]
+    for label in CLASSES:
+        for seed in range(300, 310):
+            image, box = toy(label, seed)
+            put(tmp_path / f"<script>{label}{seed}.png", encoded(image))
+            told = "dark" if (label, seed) == ("light", 300) else label.upper()
+            lines.append(
+                ",".join([f"<script>{label}{seed}.png", told, *map(str, box if label != "notumor" else [""] * 4)])
+            )
+    report, page = evaluated(models, put(tmp_path / "m.csv", "\n".join(lines).encode()), tmp_path / "out")
+    assert [one["copies"] for one in report["overlap"].values()] == [0, 0]
+    for name, model in report["models"].items():
+        assert 0.8 < model["accuracy"]["value"] < 1
+        assert model["worst_mistakes"][0]["source"].endswith("light300.png")
+        assert model["explanation"]["heat_in_box"]["value"] > model["explanation"]["box_area"]["value"]
+        rows = {(row["damage"], row["level"]): row["ok_share"]["value"] for row in report["robustness"][name]}
+        assert len(rows) == 16
+        assert len(set(rows.values())) > 1
+    assert len(report["comparison"]["pairs"]) == 1
+    assert not {"script", "i"} & page.tags
+    assert "<script>light300.png" in page.text
+    assert "<i>knn.onnx" in page.text
+    assert {source.partition(";")[0] for source in page.sources} == {"data:image/jpeg", "data:image/svg+xml"}
+
+
+def test_overlap_is_said_first(models, tmp_path, capsys):
+    for label in CLASSES:
+        put(
+            tmp_path / "in" / label / "mirrored.jpg", encoded(cv2.resize(toy(label, 3)[0][:, ::-1], (200, 200)), ".jpg")
+        )
+        put(tmp_path / "in" / label / "new.png", encoded(toy(label, 400)[0]))
+    report, page = evaluated(models[:1], tmp_path / "in", tmp_path / "out", "--quick")
+    assert capsys.readouterr().out.startswith("OVERLAP: 3 of 6")
+    assert page.text.strip().startswith("This data overlaps the training data")
+    assert next(iter(report)) == "overlap"
+
+
+def test_series_of_one_class_unknown_labels_and_unreadable_files(tmp_path, capsys):
+    write_series(tmp_path / "in/yes/a", stack())
+    report, _ = evaluated(["edge"], tmp_path / "in", tmp_path / "out", "--quick")
+    assert (report["data"]["cases"], report["models"]["edge"]["lesion"]["recall"]["value"]) == (1, 1)
+    arguments = ["evaluate", "edge", "--data", str(tmp_path / "in"), "--output", str(tmp_path / "out")]
+    for path, said in (("in/yes/bad.png", "can't be read"), ("in/stroke/a.png", "no class for the labels ['stroke']")):
+        put(tmp_path / path, b"")
+        assert main(arguments) == 2
+        assert said in capsys.readouterr().err
+
+
+def test_the_audit_finds_each_kind_and_groups_them(tmp_path):
+    files = {
+        f"Training/{label}/{n}.png": toy(kind, n)[0]
+        for label, kind in (("=a", "dark"), ("b", "light"))
+        for n in range(10)
+    }
+    files["Testing/=a/exact.png"] = files["Training/=a/0.png"]
+    files["Testing/=a/near.jpg"] = cv2.resize(files["Training/=a/1.png"], (150, 150))
+    files["Training/b/mirrored.png"] = files["Training/=a/2.png"][:, ::-1]
+    for name, pixels in files.items():
+        put(tmp_path / "in" / name, encoded(pixels, name[-4:]))
+    found = audit([tmp_path / "in"], tmp_path / "out/grouped.csv")
+    counts = {kind: value["count"] for kind, value in found.items() if isinstance(value, dict)}
+    assert counts == {"exact": 2, "near": 2, "mirrored": 2, "conflicting": 2, "leaking_split": 2, "leaking_folds": 0}
+    entries = list_entries(tmp_path / "out/grouped.csv")
+    assert ({entry.label for entry in entries}, len(entries)) == ({"=a", "b"}, 23)
+    assert len({entry.group for entry in entries}) == len({(entry.group, entry.fold) for entry in entries}) == 20
+    assert ",=a" not in (tmp_path / "out/grouped.csv").read_text()
+    assert main(["audit", "--data", str(tmp_path / "in"), "--output", str(tmp_path / "out/grouped.csv")]) == 2
+
+
+def test_the_audit_notices_a_telling_size_and_uses_the_patient_id(tmp_path):
+    for seed in range(15):
+        put(tmp_path / f"in/a/{seed}.png", encoded(toy("dark", seed)[0]))
+        put(tmp_path / f"in/b/{seed}.png", encoded(cv2.resize(toy("light", seed)[0], (128, 128))))
+    for study, label in enumerate("ab"):
+        pixels = cv2.resize(toy("notumor", study)[0], (96 + 32 * study,) * 2).astype(np.uint16)
+        write_series(
+            tmp_path / "in" / label, [pixels], StudyInstanceUID=f"1.2.{study}", SeriesInstanceUID=f"1.3.{study}"
+        )
+    found = audit([tmp_path / "in"], tmp_path / "grouped.csv")
+    assert (found["accuracy_from_size"], found["accuracy_of_commonest_label"], found["groups"]) == (1, 0.5, 31)
+    assert "secret" not in (tmp_path / "grouped.csv").read_text()
+
+
+def test_the_audit_of_the_real_folder(real_data, tmp_path):
+    found = audit([real_data / "nickparvar"], tmp_path / "grouped.csv")
+    assert 900 <= found["leaking_split"]["count"] <= 1000
+    with (real_data / "nickparvar.csv").open() as stream:
+        known = {str(real_data / row["path"]): row["group"] for row in csv.DictReader(stream)}
+    assert all(known[one] == known[other] for one, other in found["leaking_split"]["examples"])
+
+
+def test_an_ablation_over_folds(classes_folder, tmp_path, capsys):
+    recipe = b"""
+        network = { backbone = "test_resnet", size = 64 }
+        schedule.epochs = 6
+        options = { tree.head.names = ["tree"], logistic.head.names = ["logistic"], broken.network.backbone = "none" }
+    """
+    settings = [f"--set={setting}" for setting in TINY]
+    arguments = [str(put(tmp_path / "r.toml", recipe)), "--data", str(classes_folder / "boxes.csv"), "--folds", "2"]
+    assert main(["ablate", *arguments, *settings, "--all-folds", "--output", str(tmp_path / "out")]) == 0
+    found = json.loads((tmp_path / "out/results.json").read_text())
+    assert [row["accuracy"]["count"] for row in found["variants"].values() if "error" not in row] == [144] * 3
+    assert len(found["friedman"]["pairs"]) == 3
+    assert len(list(tmp_path.glob("out/*/checkpoint.pt"))) == 2  # the heads share their training
+    assert "broken could not run: timm has no backbone" in capsys.readouterr().out
