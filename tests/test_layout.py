@@ -11,7 +11,12 @@ MAY_IMPORT = {
     "runtime/bt_runtime": LEAN | {"bt_runtime", "bt_models"},
     "benchmarks/bt_bench": LEAN | {"bt_bench", "bt_runtime", "bt_models"},
 }
-OPTIONAL = {"engines/openvino.py": {"openvino"}, "peer.py": {"timm", "torch", "bt_export"}}
+OPTIONAL = {
+    "serve": {"aiohttp", "highdicom", "prometheus_client", "pynetdicom", "tomli", "tomllib"},
+    "cohort": {"distributed"},
+    "engines/openvino.py": {"openvino"},
+    "peer.py": {"timm", "torch", "bt_export"},
+}
 
 
 @pytest.mark.parametrize("package", MAY_IMPORT)
@@ -21,4 +26,5 @@ def test_the_lean_packages_import_nothing_else(package):
         names = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
         names += [node.module for node in nodes if isinstance(node, ast.ImportFrom)]
         allowed = MAY_IMPORT[package] | OPTIONAL.get(path.relative_to(ROOT / package).as_posix(), set())
+        allowed |= OPTIONAL.get(path.parent.name, set())
         assert {name.partition(".")[0] for name in names} <= allowed, path

@@ -17,7 +17,7 @@ from bt_runtime.classify import Run, classify
 from bt_runtime.engines import choose_engine
 from bt_runtime.engines.base import Mode, Outputs, Settings
 from bt_runtime.errors import BtError, ModelError
-from bt_runtime.inputs import Input, Job, Scope, in_chunks, jobs
+from bt_runtime.inputs import NO_SCANS, Input, Job, Scope, in_chunks, jobs
 from bt_runtime.model import Model, ModelInfo, load_model
 from bt_runtime.results import Result
 from bt_runtime.scans.slices import Slice
@@ -26,6 +26,7 @@ from bt_runtime.threads import ordered_map, usable_cores
 
 # Files are read in Python, which feeds no more threads than this; further ones only cost memory.
 _MAX_DEFAULT_THREADS = 8
+_LEAST_CHUNK = 4  # files that a thread takes at a time, however small the engine's batch
 
 
 @dataclass
@@ -55,10 +56,12 @@ class Classifier:
         mode: Mode = "throughput",
         device: str | None = None,
         cache_dir: str | os.PathLike[str] | None = None,
+        batch_size: int | None = None,
         allow_untrained: bool = False,
     ) -> None:
-        if threads is not None and threads < 1:
-            raise ValueError(f"threads is {threads}; expected 1 or more")
+        for name, count in (("threads", threads), ("batch_size", batch_size)):
+            if count is not None and count < 1:
+                raise ValueError(f"{name} is {count}; expected 1 or more")
         if mode not in get_args(Mode):
             raise ValueError(f"mode is {mode!r}; expected one of {get_args(Mode)}")
         loaded = model if isinstance(model, Model) else load_model(model, backend)
@@ -69,6 +72,8 @@ class Classifier:
         cv2.setNumThreads(0)  # each core has a slice of its own, and OpenCV's threads would only fight ours
         settings = Settings(self.threads, mode, device, None if cache_dir is None else Path(cache_dir))
         self.backend, self.engine = choose_engine(backend, loaded, settings)
+        most = self.engine.batch_size
+        self._batch_size = min(most, -(-batch_size // self.engine.streams)) if batch_size else most  # of one call
         self._pool, self._pool_owner = ThreadPoolExecutor(self.threads, "bt-edge"), os.getpid()
 
     def predict(self, scan: Input) -> Result:
@@ -99,16 +104,21 @@ class Classifier:
         """One result for each image, series or volume, in input order. Folders in `ignore` are not searched."""
         if isinstance(scans, str | os.PathLike) or (isinstance(scans, np.ndarray) and _is_one_image(scans)):
             scans = [scans]
-        chunks = in_chunks(jobs(scans, ignore), self.engine.batch_size, self.threads)
+        return (result for _, result in self.predict_jobs(jobs(scans, ignore), tally))
+
+    def predict_jobs(self, stream: Iterator[Job], tally: Tally | None = None) -> Iterator[tuple[Scope, Result]]:
+        """For callers that set the scopes themselves."""
+        chunks = in_chunks(stream, max(self._batch_size, _LEAST_CHUNK), self.threads)
         first = list(islice(chunks, 2))
         done: Iterable[list[tuple[Scope, Classified | None]]]
         if len(first) < 2:  # read here; if it is a volume, `run` spreads its slices over the threads
-            done = map(partial(self._work, self.run, 2 * self.engine.streams * self.engine.batch_size), first)
+            done = map(partial(self._work, self.run, 2 * self.engine.streams * self._batch_size), first)
         else:
-            work = partial(self._work, self.engine.run, self.engine.batch_size)
-            done = ordered_map(self._workers(), work, chain(first, chunks), ahead=4 * self.threads)
+            work = partial(self._work, self.engine.run, self._batch_size)
+            done = ordered_map(partial(self._workers().submit, work), chain(first, chunks), ahead=4 * self.threads)
         for scope, pairs in groupby(chain.from_iterable(done), key=lambda pair: pair[0]):
-            yield from self._gather(scope, (one for _, one in pairs if one), tally or Tally())
+            for result in self._gather(scope, (one for _, one in pairs if one), tally or Tally()):
+                yield scope, result
 
     def run(self, images: NDArray[np.uint8]) -> Outputs:
         """The graph's raw outputs for slices that are already fitted: bytes of shape (batch, size, size)."""
@@ -117,7 +127,7 @@ class Classifier:
             raise ValueError(
                 f"found {images.dtype} of shape {images.shape}; expected uint8 of shape (N, {rows}, {columns})"
             )
-        step = min(self.engine.batch_size, -(-len(images) // self.engine.streams))
+        step = min(self._batch_size, -(-len(images) // self.engine.streams))
         pieces = [np.ascontiguousarray(images[start : start + step]) for start in range(0, len(images), step)]
         if len(pieces) == 1:
             return self.engine.run(pieces[0])
@@ -153,7 +163,7 @@ class Classifier:
                 yield from gatherer.add(one)
         yield from gatherer.finish()
         if scope.container is not None and not found_scan:
-            yield Result(scope.container, "error", reason="found no image, DICOM or NIfTI file in it")
+            yield Result(scope.container, "error", reason=NO_SCANS)
 
 
 def _is_one_image(array: np.ndarray) -> bool:

@@ -2,23 +2,20 @@
 
 import argparse
 import json
-import sys
-from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import bt_models
-from bt_runtime.classifier import Classifier, Tally
-from bt_runtime.command import add_command, add_engine_arguments, new_parser, run_command, text_output
+from bt_runtime import choice, predict
+from bt_runtime.classifier import Classifier
+from bt_runtime.command import add_command, add_engine_arguments, new_parser, run_command
 from bt_runtime.engines import ENGINES, installed, selftest
-from bt_runtime.errors import BtError, EngineError, UnavailableError
-from bt_runtime.formats import FORMATS, printable
+from bt_runtime.errors import BtError, EngineError, UnavailableError, missing_extra
+from bt_runtime.formats import printable
 from bt_runtime.model import load_model
-from bt_runtime.results import Result
-from bt_runtime.scans.reader import is_scan
+from bt_runtime.serve import config
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -27,16 +24,17 @@ def main(arguments: Sequence[str] | None = None) -> int:
     model_help = f"a file, or a shipped model: {', '.join(bt_models.shipped())}"
 
     example = "bt predict scans/ --format csv --output results.csv"
-    predict = add_command(commands, "predict", "Classify images, series and volumes.", example, _predict)
-    predict.add_argument("paths", nargs="+", metavar="PATH", help="files, folders or zip archives")
-    predict.add_argument("--model", metavar="FILE|NAME", help=model_help)
-    predict.add_argument("--backend", choices=("auto", *ENGINES), default="auto")
-    predict.add_argument("--format", choices=FORMATS, help="default: by --output's ending, or else table")
-    predict.add_argument("--output", type=Path, metavar="FILE", help="written only once it is whole")
-    predict.add_argument("--overlays", type=Path, metavar="DIR", help="save each slice with the tumour map on it")
-    predict.add_argument("--report", type=Path, metavar="FILE.html", help="one self-contained page, most urgent first")
-    predict.add_argument("--cache-dir", type=Path, metavar="DIR", help="where to keep compiled models")
-    add_engine_arguments(predict)
+    predict.add_arguments(
+        add_command(commands, "predict", "Classify images, series and volumes.", example, predict.predict)
+    )
+
+    description = "Run unattended: as a DICOM node, an HTTP service, or on a watched folder."
+    example = "bt serve --dicom-port 11112 --spool spool --send-to PACS@127.0.0.1:4242"
+    serve: argparse.ArgumentParser = add_command(
+        commands, "serve", description, example, lambda given: _serve(serve, given)
+    )
+    config.add_arguments(serve)
+    choice.add_arguments(serve)
 
     info = add_command(commands, "info", "Describe a model.", "bt info edge --format json", _info)
     info.add_argument("model", nargs="?", metavar="MODEL", help=model_help)
@@ -56,48 +54,17 @@ def main(arguments: Sequence[str] | None = None) -> int:
     return run_command(parser, arguments)
 
 
-def _predict(options: argparse.Namespace) -> int:
-    model = load_model(options.model, options.backend)
-    for target in filter(None, (options.output, options.report)):
-        if is_scan(target) or target.resolve() == Path(model.source).resolve():
-            raise BtError(f"{target} is a scan or the model, and would be lost; write the results elsewhere")
-    if options.output and options.report and options.output.resolve() == options.report.resolve():
-        raise BtError("--output and --report name the same file")
-    classifier = Classifier(model, options.backend, cache_dir=options.cache_dir, **_engine_options(options))
-    info, tally, counts = classifier.info, Tally(), Counter[str]()
-    chosen = " (chosen by auto)" if options.backend == "auto" else ""
-    _say(f"model {info.name} ({info.precision}), {classifier.engine.description}{chosen}")
-
-    ending = options.output.suffix.lower().lstrip(".") if options.output else ""
-    write = FORMATS[options.format or (ending if ending in FORMATS else "table")]
-    with ExitStack() as stack:
-        stream = stack.enter_context(text_output(options.output))
-        if sys.stderr.isatty():
-            from bt_runtime.progress import BarTally
-
-            tally = stack.enter_context(BarTally())
-            stream = tally.beside(stream)
-        results = classifier.predict_many(options.paths, tally, ignore=[options.overlays] if options.overlays else [])
-        if options.overlays:
-            from bt_runtime.pictures.overlays import with_overlays
-
-            results = with_overlays(results, options.overlays, classifier.threads)
-        if options.report:
-            from bt_runtime.pictures.report import with_report
-
-            results = with_report(results, info, stack.enter_context(text_output(options.report)))
-        write(_counted(results, counts), info.classes, stream)
-
-    summary = [f"{counts[status]} {status}" for status in ("ok", "uncertain", "rejected", "error") if counts[status]]
-    _say(", ".join(summary) + (f"; skipped {tally.strays} files that are not scans" if tally.strays else ""))
-    return 1 if counts["unread"] else 0
-
-
-def _counted(results: Iterable[Result], counts: Counter[str]) -> Iterator[Result]:
-    for result in results:
-        counts[result.status] += 1
-        counts["unread"] += result.has_error
-        yield result
+def _serve(parser: argparse.ArgumentParser, options: argparse.Namespace) -> int:
+    try:
+        options = config.with_file(options, parser)
+        settings = config.from_options(options)
+        from bt_runtime.serve.live import LiveModel
+        from bt_runtime.serve.service import serve
+    except ModuleNotFoundError as error:
+        raise BtError(missing_extra(str(error.name), "serve")) from error
+    chosen = choice.Choice.of(options)
+    serve(settings, LiveModel(chosen.load(), chosen.open_and_say), chosen.settings.batch_size or settings.queue_size)
+    return 0
 
 
 def _info(options: argparse.Namespace) -> int:
@@ -151,8 +118,4 @@ def _build(options: argparse.Namespace) -> int:
 
 
 def _engine_options(options: argparse.Namespace) -> dict[str, Any]:
-    return {"threads": options.threads, "mode": options.mode, "device": options.device}
-
-
-def _say(message: str) -> None:
-    print(printable(f"bt: {message}"), file=sys.stderr)
+    return {"threads": options.threads, "mode": options.mode or "throughput", "device": options.device}

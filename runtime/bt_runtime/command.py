@@ -15,6 +15,7 @@ import cv2
 
 from bt_runtime.atomic import atomic_write
 from bt_runtime.errors import BtError
+from bt_runtime.formats import printable
 
 WRONG_CALL = 2
 
@@ -71,6 +72,10 @@ def text_output(path: Path | None) -> Iterator[IO[str]]:
             yield stream
 
 
+def say(message: str) -> None:
+    print(printable(f"bt: {message}"), file=sys.stderr)
+
+
 def positive(text: str) -> int:
     if not text.strip().isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"found {text!r}; expected a whole number from 1")
@@ -83,6 +88,5 @@ def add_engine_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--mode",
         choices=("throughput", "latency"),
-        default="throughput",
         help="a slice on each core (the default), or all cores on each slice",
     )

@@ -21,7 +21,11 @@ def write_table(results: Iterable[Result], classes: Sequence[str], stream: IO[st
 
 def write_jsonl(results: Iterable[Result], _classes: Sequence[str], stream: IO[str]) -> None:
     for result in results:
-        stream.write(json.dumps(result.to_dict()) + "\n")
+        stream.write(json_line(result))
+
+
+def json_line(result: Result) -> str:
+    return json.dumps(result.to_dict()) + "\n"
 
 
 def write_csv(results: Iterable[Result], classes: Sequence[str], stream: IO[str]) -> None:

@@ -11,11 +11,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bt_runtime.errors import ScanError
-from bt_runtime.scans.files import find_files, is_archive
+from bt_runtime.scans.files import File, find_files, is_archive
 from bt_runtime.scans.reader import read_file
 from bt_runtime.scans.slices import Refusal, Slice, grey_slice
 
-Input = str | os.PathLike[str] | NDArray[Any]
+Input = str | os.PathLike[str] | NDArray[Any] | File
+NO_SCANS = "found no image, DICOM or NIfTI file in it"
 _LEAST_CHUNK = 2
 
 
@@ -29,7 +30,11 @@ class Scope(NamedTuple):
 class Job(NamedTuple):
     scope: Scope
     read: Callable[[], Iterable[Slice]] | None  # None only opens the scope, which may turn out to be empty
-    is_large: bool = False
+    file: File | None = None
+
+    @property
+    def is_large(self) -> bool:
+        return self.file is not None and self.file.source.lower().endswith((".nii", ".nii.gz"))
 
 
 def jobs(inputs: Iterable[Input], ignore: Collection[Path] = ()) -> Iterator[Job]:
@@ -38,6 +43,10 @@ def jobs(inputs: Iterable[Input], ignore: Collection[Path] = ()) -> Iterator[Job
         if isinstance(given, np.ndarray):
             # Copied, because the caller may refill its frame buffer before a worker gets to it.
             yield Job(Scope(number, None), partial(_read_array, f"<array {number}>", np.array(given)))
+            folder = None
+            continue
+        if isinstance(given, File):
+            yield Job(Scope(number, None), partial(read_file, given), given)
             folder = None
             continue
         if not isinstance(given, str | os.PathLike):
@@ -49,7 +58,7 @@ def jobs(inputs: Iterable[Input], ignore: Collection[Path] = ()) -> Iterator[Job
         elif os.path.dirname(path) != folder:
             scope, folder = Scope(number, None), os.path.dirname(path)
         for file in find_files(path, ignore):
-            yield Job(scope, partial(read_file, file), file.source.lower().endswith((".nii", ".nii.gz")))
+            yield Job(scope, partial(read_file, file), file)
 
 
 def in_chunks(stream: Iterator[Job], size: int, workers: int) -> Iterator[list[Job]]:

@@ -4,7 +4,7 @@ import math
 import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Executor, Future
+from concurrent.futures import Future
 from pathlib import Path
 from typing import TypeVar
 
@@ -34,12 +34,12 @@ def _text(path: Path) -> str:
         return ""
 
 
-def ordered_map(pool: Executor, function: Callable[[A], B], items: Iterable[A], ahead: int) -> Iterator[B]:
-    """Like `pool.map`, but it takes at most `ahead` items more than it has given results for."""
+def ordered_map(submit: Callable[[A], "Future[B]"], items: Iterable[A], ahead: int) -> Iterator[B]:
+    """Like a pool's `map`, but it takes at most `ahead` items more than it has given results for."""
     running: deque[Future[B]] = deque()
     try:
         for item in items:
-            running.append(pool.submit(function, item))
+            running.append(submit(item))
             while running and (len(running) > ahead or running[0].done()):
                 yield running.popleft().result()
         while running:

@@ -9,12 +9,28 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bt_runtime.fit import Crop, fit
+from bt_runtime.model import ModelInfo
 from bt_runtime.results import Result
 from bt_runtime.scans.files import find_again
 from bt_runtime.scans.reader import read_file
 from bt_runtime.scans.slices import Refusal, Slice
 
+_KEY_SLICES = 3
 _HEAT_BGR, _HEAT_OPACITY, _BOX_BGR = (0, 110, 255), 0.45, (255, 220, 0)
+
+
+def score(result: Result, info: ModelInfo) -> float:
+    """The probability of any lesion; for a model without a background class, that of the label."""
+    if result.probabilities and info.background:
+        return 1 - result.probabilities[info.background]
+    return result.confidence or 0.0
+
+
+def key_slices(result: Result, info: ModelInfo) -> list[int]:
+    """Which of an answered result's slices to show, the one with its lesion first."""
+    slices, first = result.slices or (result,), result.lesion.slice_index if result.lesion else None
+    answered = [index for index, one in enumerate(slices) if one.probabilities]
+    return sorted(answered, key=lambda index: (index != first, -score(slices[index], info)))[:_KEY_SLICES]
 
 
 def draw(slices: Iterable[tuple[int, Result]], size: int) -> Iterator[tuple[int, NDArray[Any]]]:

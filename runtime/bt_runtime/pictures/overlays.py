@@ -27,7 +27,7 @@ def with_overlays(results: Iterable[Result], folder: Path, threads: int) -> Iter
 
     def saved() -> Iterator[Result]:
         with ThreadPoolExecutor(threads) as pool:
-            yield from ordered_map(pool, partial(_save, folder), enumerate(results, 1), ahead=4 * threads)
+            yield from ordered_map(partial(pool.submit, _save, folder), enumerate(results, 1), ahead=4 * threads)
 
     return saved()
 

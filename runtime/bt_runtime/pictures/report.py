@@ -13,11 +13,10 @@ import cv2
 
 from bt_runtime.formats import printable
 from bt_runtime.model import ModelInfo
-from bt_runtime.pictures.draw import draw
+from bt_runtime.pictures.draw import draw, key_slices, score
 from bt_runtime.results import Result
 
 _CARDS = 200  # the results past these are rows without pictures
-_KEY_SLICES = 3
 _PICTURE_SIZE = 256
 _SECTIONS = ("Findings", "Uncertain", "Unreadable", "Rejected", "No finding")
 
@@ -27,10 +26,10 @@ def with_report(results: Iterable[Result], info: ModelInfo, stream: IO[str]) -> 
     rows: list[tuple[int, float, int, str]] = []
     most_urgent: list[tuple[int, float, int, Result]] = []
     for number, result in enumerate(results):
-        section, score = _section(result, info), _score(result, info)
-        rows.append((section, -score, number, _row(result)))
+        section, urgency = _section(result, info), score(result, info)
+        rows.append((section, -urgency, number, _row(result)))
         keep = heapq.heappush if len(most_urgent) < _CARDS else heapq.heappushpop
-        keep(most_urgent, (-section, score, -number, result))
+        keep(most_urgent, (-section, urgency, -number, result))
         yield result
 
     cards = {-number: result for *_, number, result in most_urgent}
@@ -56,13 +55,6 @@ def _section(result: Result, info: ModelInfo) -> int:
     return _SECTIONS.index("No finding" if result.status == "ok" else "Uncertain")
 
 
-def _score(result: Result, info: ModelInfo) -> float:
-    """The probability of any lesion; for a model without a background class, that of the label."""
-    if result.probabilities and info.background:
-        return 1 - result.probabilities[info.background]
-    return result.confidence or 0.0
-
-
 def _row(result: Result) -> str:
     verdict = f"{_text(result.label)} {result.confidence:.0%}" if result.label else ""
     status = "" if result.status == "ok" else f'<span class="status">{result.status}</span>'  # not beside a tumour
@@ -77,10 +69,8 @@ def _details(result: Result, info: ModelInfo) -> str:
     if not result.probabilities:
         return ""
     slices = result.slices or (result,)
-    scores = [_score(one, info) for one in slices]
-    first = result.lesion.slice_index if result.lesion else None
-    answered = [index for index, one in enumerate(slices) if one.probabilities]
-    keys = sorted(answered, key=lambda index: (index != first, -scores[index]))[:_KEY_SLICES]
+    scores = [score(one, info) for one in slices]
+    keys = key_slices(result, info)
     figures = ""
     for index, picture in sorted(draw(((index, slices[index]) for index in keys), _PICTURE_SIZE), key=lambda p: p[0]):
         jpeg = base64.b64encode(cv2.imencode(".jpg", picture, (cv2.IMWRITE_JPEG_QUALITY, 85))[1].data).decode()
@@ -92,10 +82,10 @@ def _details(result: Result, info: ModelInfo) -> str:
 
 def _strip(slices: tuple[Result, ...], scores: list[float], keys: list[int]) -> str:
     bars = ""
-    for index, (one, score) in enumerate(zip(slices, scores, strict=True)):
-        height = max(score, 0.03) if one.probabilities else 1
+    for index, (one, value) in enumerate(zip(slices, scores, strict=True)):
+        height = max(value, 0.03) if one.probabilities else 1
         kind = "key" if index in keys else "score" if one.probabilities else one.status
-        title = f"slice {index}: {score:.0%}" if one.probabilities else f"slice {index}: {one.status}"
+        title = f"slice {index}: {value:.0%}" if one.probabilities else f"slice {index}: {one.status}"
         shape = f'x="{index}" y="{1 - height:.3f}" width=".9" height="{height:.3f}"'
         bars += f'<rect class="{kind}" {shape}><title>{title}</title></rect>'
     view = f'viewBox="0 0 {len(slices)} 1" preserveAspectRatio="none"'

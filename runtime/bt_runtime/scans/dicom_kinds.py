@@ -7,7 +7,7 @@ from pydicom.uid import UID
 from bt_runtime.scans.dicom_tags import Tags
 
 # MR, enhanced MR, enhanced colour MR and legacy converted enhanced MR image storage.
-_MR_IMAGES = frozenset(f"1.2.840.10008.5.1.4.1.1.4{ending}" for ending in ("", ".1", ".3", ".4"))
+MR_IMAGES = frozenset(f"1.2.840.10008.5.1.4.1.1.4{ending}" for ending in ("", ".1", ".3", ".4"))
 # DICOM's terms for the head and its parts, and the words that scanners in other languages write.
 _HEAD = re.compile(
     r"HEAD(?! OF)|BRAIN|SKULL|CRANI|CEREB|ENCEPH|ENCEFAL|PITUITAR|HYPOPHYS|SELLA|AUDITORY|ORBIT|WILLIS|KOPF|HIRN|HERSEN"
@@ -42,7 +42,7 @@ def why_not_head_mr(tags: Tags) -> str | None:
     """None for an MR image of the head, and when the tags don't say."""
     kind, modality = sop_class(tags), tags.text("Modality").upper()
     name = UID(kind).name
-    if kind not in _MR_IMAGES and name != kind:  # a private class has no name, and goes by its modality
+    if kind not in MR_IMAGES and name != kind:  # a private class has no name, and goes by its modality
         return f"not an MR image: its class is {name}"
     if modality not in ("MR", ""):
         return f"not an MR image: its modality is {modality[:16]}"

@@ -22,7 +22,7 @@ _UNDEFINED_LENGTH = 0xFFFFFFFF
 _KEYWORDS = """
     TransferSyntaxUID MediaStorageSOPClassUID DirectoryRecordSequence ReferencedFileID
     SOPClassUID SOPInstanceUID SeriesInstanceUID StudyInstanceUID InstanceNumber
-    Modality BodyPartExamined AnatomicRegionSequence CodeMeaning ImageType FrameType ComplexImageComponent
+    Manufacturer Modality BodyPartExamined AnatomicRegionSequence CodeMeaning ImageType FrameType ComplexImageComponent
     EchoTime EffectiveEchoTime EchoNumbers DiffusionBValue TemporalPositionIdentifier TemporalPositionIndex
     ImageOrientationPatient ImagePositionPatient PixelSpacing PixelAspectRatio
     SharedFunctionalGroupsSequence PerFrameFunctionalGroupsSequence

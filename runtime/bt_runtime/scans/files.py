@@ -1,5 +1,6 @@
 """Find the files under the paths that the user gave, each once, in a fixed order, without reading them."""
 
+import io
 import os
 import re
 import stat
@@ -88,15 +89,40 @@ def _file_or_archive(path: str, named: bool) -> Iterator[File]:
     if not is_archive(path) or Path(path).name.startswith("._"):
         yield File(path, partial(_open_file, path), named)
         return
+    yield from _archive(path, partial(_zip_file, path))
+
+
+def files_in_stream(source: str, stream: IO[bytes]) -> Iterator[File]:
+    """An upload: one file, or the members of a zip. The stream stays the caller's to close."""
+    size = stream.seek(0, os.SEEK_END)
+    stream.seek(0)
+    if stream.read(4) in (b"PK\3\4", b"PK\5\6"):
+        yield from _archive(source, lambda: (zipfile.ZipFile(stream), size))
+    else:
+        yield File(source, partial(_copy, stream, size), named=True)
+
+
+def _copy(stream: IO[bytes], size: int) -> tuple[IO[bytes], int]:
+    limits.check_bytes("the file", size)
+    stream.seek(0)
+    return io.BytesIO(stream.read()), size
+
+
+def _zip_file(path: str) -> tuple[zipfile.ZipFile, int]:
+    stream, size = _open_file(path)
+    stream.close()
+    return zipfile.ZipFile(path), size  # closes when the last of its members has been read and dropped
+
+
+def _archive(path: str, open_zip: Callable[[], tuple[zipfile.ZipFile, int]]) -> Iterator[File]:
     try:
-        _open_file(path)[0].close()
-        archive = zipfile.ZipFile(path)  # closes when the last of its members has been read and dropped
+        archive, size = open_zip()
         members = sorted((member for member in archive.infolist() if not member.is_dir()), key=lambda m: m.filename)
         if len(members) > limits.MAX_ARCHIVE_FILES:
             raise ScanError(f"the archive holds {len(members):,} files, over the limit of {limits.MAX_ARCHIVE_FILES:,}")
         unpacked = sum(member.file_size for member in members)
         limits.check_bytes("the archive", unpacked, limits.MAX_ARCHIVE_BYTES)
-        limits.check_packing(unpacked, Path(path).stat().st_size)
+        limits.check_packing(unpacked, size)
     except (OSError, ScanError) as error:
         yield _failing(path, error)
     except Exception as error:  # zipfile raises many kinds on damaged input

@@ -5,6 +5,7 @@ import zlib
 from collections.abc import Iterator
 from importlib import import_module
 from pathlib import Path
+from typing import IO
 
 from bt_runtime.errors import ScanError, first_line
 from bt_runtime.scans import limits
@@ -59,7 +60,14 @@ def is_scan(path: Path) -> bool:
     if not path.is_file():
         return False
     with path.open("rb") as stream:
-        return is_archive(path.name) or _format_of(stream.read(_HEAD_BYTES)) is not None
+        return is_archive(path.name) or sniff(stream) is not None
+
+
+def sniff(stream: IO[bytes]) -> str | None:
+    """The name of the format, with the stream back at its start."""
+    kind = _format_of(stream.read(_HEAD_BYTES))
+    stream.seek(0)
+    return kind
 
 
 def _format_of(head: bytes) -> str | None:

@@ -1,0 +1,97 @@
+"""Copy the scans that appear under a folder into the spool. The folder is polled, as shares send no events."""
+
+import logging
+import os
+import sqlite3
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from bt_runtime.errors import ScanError
+from bt_runtime.scans import limits
+from bt_runtime.scans.dicom_tags import parse
+from bt_runtime.scans.files import File, find_files
+from bt_runtime.scans.reader import read_file, sniff
+from bt_runtime.scans.slices import Refusal
+from bt_runtime.serve import metrics
+from bt_runtime.serve.reports import is_ours
+from bt_runtime.serve.spool import Spool, digest
+
+log = logging.getLogger(__name__)
+
+
+class Watcher:
+    """Nothing in the folder is changed. Names stay out of the log, since exports are often named for the patient."""
+
+    def __init__(self, folder: Path, spool: Spool, quiet_seconds: float) -> None:
+        self._folder, self._spool, self._quiet_seconds = folder, spool, quiet_seconds
+        self._taken = sqlite3.connect(spool.root / "watched.db", isolation_level=None, check_same_thread=False)
+        self._taken.executescript(
+            "pragma journal_mode = wal; pragma synchronous = normal;"
+            "create table if not exists taken (version primary key)"
+        )
+        self._first_seen: dict[str, float] = {}  # for each version of a file that is not taken yet
+
+    def step(self) -> Iterator[None]:
+        earlier, self._first_seen, now = self._first_seen, {}, time.monotonic()
+        for path in self._files():
+            try:
+                version = _version(path)
+                if self._taken.execute("select 1 from taken where version = ?", (version,)).fetchone():
+                    continue
+                self._first_seen[version] = earlier.get(version, now)
+                if version in earlier and now - earlier[version] >= self._quiet_seconds:
+                    for file in find_files(path):
+                        metrics.INSTANCES.labels(self._take(file)).inc()
+                    self._taken.execute("insert or ignore into taken values (?)", (version,))
+            except OSError as error:
+                metrics.INSTANCES.labels("postponed").inc()
+                log.warning("a file in the watched folder waits: %s", error.strerror)
+            yield
+
+    def _files(self) -> Iterator[str]:
+        for folder, folders, names in os.walk(self._folder):
+            folders[:] = sorted(
+                n for n in folders if n[0] != "." and Path(folder, n).resolve() != self._spool.root.resolve()
+            )
+            yield from (os.path.join(folder, n) for n in sorted(names) if n[0] != "." and n.upper() != "DICOMDIR")
+
+    def _take(self, file: File) -> str:
+        try:
+            stream, size = file.open()
+            with stream:
+                kind = sniff(stream)
+                limits.check_bytes("the file", size if kind else 0)
+                data = stream.read() if kind else b""
+        except OSError:
+            raise
+        except Exception as error:  # too large, or from a damaged archive
+            return self._refuse(file, str(error) if isinstance(error, ScanError) else repr(error))
+        if kind is None:
+            refusal = next(read_file(File(file.source, file.open, named=False))).content
+            return (
+                self._refuse(file, refusal.reason)
+                if isinstance(refusal, Refusal) and refusal.kind == "error"
+                else "stray"
+            )
+        series = ""
+        if kind == "dicom":
+            try:
+                tags = parse(data)[0]
+            except Exception as error:  # parsers raise every kind on damaged input
+                return self._refuse(file, repr(error))
+            if is_ours(tags):
+                return "ours"
+            series = tags.text("SeriesInstanceUID")
+        self._spool.store(series or f"{file.source} {digest(data)}", data, file.source)
+        return "stored"
+
+    def _refuse(self, file: File, reason: str) -> str:
+        folder = self._spool.set_aside(digest(file.source), f"{file.source}: {reason}")
+        log.error("a file in the watched folder can't be read; see %s", folder)
+        return "unreadable"
+
+
+def _version(path: str) -> str:
+    status = os.stat(path)
+    return digest(f"{path} {status.st_size} {status.st_mtime_ns}")
