@@ -2,12 +2,10 @@
 
 import statistics
 import time
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
 import onnx
-import torch
 from lightgbm import LGBMClassifier
 from skl2onnx import to_onnx
 from sklearn.calibration import CalibratedClassifierCV
@@ -19,37 +17,21 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.svm import SVC
 from sklearn.tree import DecisionTreeClassifier
-from torch import Tensor, nn
 from xgboost import XGBClassifier
 
-from bt_export.graphs import from_torch
+from bt_export.body import Body
 from bt_export.heads.lowering import Head, lower
+from bt_export.networks import new_network
+from bt_export.recipe import Features, load_recipe
 
 _REFERENCES, _WIDTH = 5618, 256
 
 
-class _Block(nn.Module):
-    """Of the `mica` paper's backbone, which is here only to be timed."""
-
-    def __init__(self, inputs: int, outputs: int) -> None:
-        super().__init__()
-        depthwise = nn.Conv2d(inputs, inputs, 3, padding=2, dilation=2, groups=inputs)
-        self.main = nn.Sequential(depthwise, nn.Conv2d(inputs, outputs, 1), nn.BatchNorm2d(outputs), nn.ReLU())
-        units = max(4, outputs // 16)
-        squeeze = (nn.AdaptiveAvgPool2d(1), nn.Conv2d(outputs, units, 1), nn.ReLU())
-        self.gate = nn.Sequential(*squeeze, nn.Conv2d(units, outputs, 1), nn.Sigmoid())
-        self.skip = nn.Conv2d(inputs, outputs, 1)
-
-    def forward(self, values: Tensor) -> Any:
-        main = self.main(values)
-        return main * self.gate(main) + self.skip(values)
-
-
 def main() -> None:
-    blocks = [layer for a, b in pairwise((32, 32, 64, 128, 256)) for layer in (_Block(a, b), nn.MaxPool2d(2))]
-    stem = (nn.Conv2d(3, 32, 3, padding=1), nn.BatchNorm2d(32), nn.ReLU())
-    backbone, images = nn.Sequential(*stem, *blocks[:-1], nn.AdaptiveMaxPool2d(1)), torch.rand(2, 3, 256, 256)
-    backbone_ms = _milliseconds(from_torch(backbone, images, ["features"]), images.numpy())
+    body = Body(new_network(load_recipe("mica", options=["no-enhancement"]), 4, None, False), Features(), False)
+    backbone_ms = _milliseconds(
+        body.to_onnx(), np.random.default_rng(0).integers(256, size=(2, 256, 256), dtype=np.uint8)
+    )
     print(f"The `mica` backbone takes {backbone_ms:.2f} ms.\n")
 
     # About as separable as trained features: the heads score in the nineties.

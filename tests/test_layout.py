@@ -15,7 +15,7 @@ OPTIONAL = {
     "serve": {"aiohttp", "highdicom", "prometheus_client", "pynetdicom", "tomli", "tomllib"},
     "cohort": {"distributed"},
     "engines/openvino.py": {"openvino"},
-    "peer.py": {"timm", "torch", "bt_export"},
+    "peers": {"bt_export", "openvino", "pywt", "skimage", "sklearn", "threadpoolctl", "torch"},
 }
 
 

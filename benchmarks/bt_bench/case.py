@@ -1,7 +1,9 @@
-"""What one row of the table measures, and what comes of it."""
+"""What one row measures, what comes of it, and the whole of a run's results."""
 
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from bt_runtime.engines.base import Mode
 
 Work = Literal["model", "files"]
 
@@ -11,13 +13,14 @@ class Case:
     model: str
     backend: str
     work: Work
-    batch_size: int | None  # None is all the files in one call, as `bt predict` has it
+    batch_size: int | None  # None is many files in one call, as `bt predict` has it
     folder: str
     seconds: float
     threads: int | None = None
-    mode: Literal["throughput", "latency"] = "throughput"
+    mode: Mode = "throughput"
     device: str | None = None
-    peer: bool = False
+    max_p99_ms: float | None = None
+    peer: str | None = None  # then `model` is what was prepared for it
 
 
 @dataclass(frozen=True)
@@ -27,11 +30,35 @@ class Row:
     backend: str
     work: Work
     batch_size: int | None
+    threads: int | None = None
+    peer: str | None = None
+    engine: str | None = None  # with its version, device and effective precision
     calls: int | None = None
-    latency_p50_ms: float | None = None  # of a call
+    latency_min_ms: float | None = None  # of a call
+    latency_p50_ms: float | None = None
     latency_p90_ms: float | None = None
     latency_p99_ms: float | None = None
+    image_min_ms: float | None = None  # a call's, divided by its images
+    image_p50_ms: float | None = None
+    image_p90_ms: float | None = None
+    image_p99_ms: float | None = None
     images_per_second: float | None = None
     peak_memory_mb: float | None = None
+    gpu_memory_mb: float | None = None
+    power_w: float | None = None
     load_ms: float | None = None
+    first_call_ms: float | None = None
+    agreement_with_fp32: float | None = None
+    accuracy: float | None = None
+    within_budget: bool | None = None
     error: str | None = None
+
+
+Record = dict[str, Any]
+
+
+@dataclass
+class Report:
+    header: dict[str, str]
+    rows: list[Row] = field(default_factory=list)
+    tables: dict[str, list[Record]] = field(default_factory=dict)  # the others, by title

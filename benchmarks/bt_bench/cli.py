@@ -2,123 +2,145 @@
 
 import argparse
 import math
+import sys
 import tempfile
-from collections.abc import Iterator, Sequence
-from itertools import product
+from collections.abc import Sequence
+from contextlib import ExitStack
 from pathlib import Path
 
-from tqdm import tqdm
-
-import bt_models
-from bt_bench import peer
-from bt_bench.case import Case, Row, Work
-from bt_bench.measure import measure_apart
-from bt_bench.samples import list_images, write_phantoms
-from bt_bench.tables import FORMATS, machine
-from bt_runtime import Classifier
-from bt_runtime.command import add_engine_arguments, new_parser, positive, run_command, text_output
-from bt_runtime.engines import ENGINES, installed
-from bt_runtime.errors import BtError, EngineError, UnavailableError
-from bt_runtime.model import ModelInfo, load_model
+from bt_bench import paper, peers, sensors
+from bt_bench.case import Report
+from bt_bench.compare import compare
+from bt_bench.plan import Bench, choose_models, is_variant
+from bt_bench.plot import plot
+from bt_bench.samples import list_scans, write_phantoms
+from bt_bench.tables import FORMATS
+from bt_runtime.command import add_engine_arguments, new_parser, positive, run_command, say, text_output
+from bt_runtime.engines import ENGINES
+from bt_runtime.errors import BtError
+from bt_runtime.profile import default_path
+from bt_runtime.scans.reader import is_scan
 
 _GENERATED_FILES = 512
+_ENDINGS = {".md": "markdown", ".csv": "csv", ".json": "json"}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    description = "Measure latency, throughput and peak memory by batch size: of the model alone, and from files."
-    parser = new_parser("bt-bench", description, "bt-bench --backend onnxruntime --batch-sizes 1,8 --format markdown")
-    parser.add_argument("--model", nargs="+", action="extend", metavar="FILE|NAME", help="default: the default model")
-    parser.add_argument(
-        "--backend", nargs="+", action="extend", choices=("auto", *ENGINES), help="default: all installed"
-    )
-    parser.add_argument("--precision", nargs="+", action="extend", help="take the shipped models of these precisions")
-    parser.add_argument("--batch-sizes", type=_sizes, default=[1, 8, 16, 32], metavar="N,N", help="default: 1,8,16,32")
-    parser.add_argument(
-        "--data", type=Path, metavar="FOLDER", help="image files to read; default: generated JPEG files"
-    )
-    parser.add_argument("--seconds", type=_seconds, default=2.0, help="the least time for a row; default: 2")
-    parser.add_argument("--peers", action="store_true", help="time EfficientNet-B0 too; needs the export extra")
-    parser.add_argument("--format", choices=FORMATS, default="table")
+    arguments = sys.argv[1:] if arguments is None else arguments
+    if is_comparing := list(arguments[:1]) == ["compare"]:
+        description = "Set the JSON results of several devices side by side."
+        parser = new_parser("bt-bench compare", description, "bt-bench compare pi.json jetson.json")
+        parser.add_argument("files", nargs="+", type=Path, metavar="FILE.json")
+    else:
+        description = "Measure latency, throughput and memory by batch size. See also: bt-bench compare --help"
+        parser = new_parser("bt-bench", description, "bt-bench --batch-sizes 1,8 --max-p99-ms 20 --save-profile")
+        _add_arguments(parser)
+    parser.add_argument("--format", choices=FORMATS, help="default: by --output's ending, or else table")
     parser.add_argument("--output", type=Path, metavar="FILE")
-    add_engine_arguments(parser)
-    parser.set_defaults(run=_run)
-    return run_command(parser, arguments)
+    parser.set_defaults(run=_compare if is_comparing else _run)
+    return run_command(parser, arguments[is_comparing:])
+
+
+def _add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--model", nargs="+", action="extend", metavar="FILE|NAME", help="default: the default model")
+    add("--backend", nargs="+", action="extend", choices=("auto", *ENGINES), help="default: all installed")
+    add("--precision", nargs="+", action="extend", help="take the shipped models in these precisions")
+    add("--batch-sizes", type=_counts, default=[1, 8, 16, 32, 64], metavar="N,N", help="default: 1,8,16,32,64")
+    add("--work", nargs="+", action="extend", choices=("model", "files"), help="default: both")
+    add("--data", type=Path, metavar="FOLDER", help="scans to read, best in class folders; default: generated ones")
+    add("--seconds", type=_amount, default=2.0, help="the least time for a row; default: 2")
+    add("--peers", action="store_true", help="time the stock pipelines too; needs the export extra")
+    add("--paper", action="store_true", help="the mica paper's hardware table, beside this machine")
+    add("--sustain", type=_amount, metavar="SECONDS", help="one long run instead, to show throttling and growth")
+    add("--max-p99-ms", type=_amount, metavar="MS", help="a budget for a call")
+    add("--max-memory-mb", type=_amount, metavar="MB", help="a budget for the process")
+    add("--plot", type=Path, metavar="FILE.svg")
+    meaning = "keep the fastest settings within the budgets, for bt predict and bt serve"
+    add("--save-profile", nargs="?", type=Path, const=default_path(), metavar="FILE", help=meaning)
+    add_engine_arguments(parser, threads=False)
+    add("--threads", type=_counts, default=[None], metavar="N,N", help="default: the usable cores, up to 8")
 
 
 def _run(options: argparse.Namespace) -> int:
-    models = _models(options.model, options.precision, options.backend)
-    with text_output(options.output) as stream, tempfile.TemporaryDirectory() as scratch:
-        folder = options.data or Path(scratch)
+    if options.paper:
+        options.model, options.batch_sizes, options.work = ["mica-fp32", "mica"], paper.BATCH_SIZES, ["model"]
+    models = choose_models(options.model, options.precision, (options.backend or ["auto"])[0])
+    name, first = next(iter(models.items()))
+    _check(options, is_one_model=not first.untrained and all(is_variant(first, info) for info in models.values()))
+    with ExitStack() as stack:
+        stream = stack.enter_context(text_output(options.output))
+        picture = options.plot and stack.enter_context(text_output(options.plot))
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         if options.data is None:
-            write_phantoms(folder, _GENERATED_FILES)
-        files = f"{len(list_images(folder))} {'images' if options.data else 'generated 512 x 512 JPEG phantoms'}"
-        cases = list(_cases(options, models, folder, Path(scratch, "peer.onnx")))
-        rows = [measure_apart(case, row) for case, row in tqdm(cases, "measuring", disable=None, leave=False)]
-        FORMATS[options.format](machine() | {"files": files} | _against_peer(rows), rows, stream)
-    return int(any(row.error for row in rows))
+            write_phantoms(scratch / "scans", _GENERATED_FILES)
+        bench = Bench(options, models, folder := options.data or scratch / "scans")
+        files = f"{len(list_scans(folder))} {'files' if options.data else 'generated 512 x 512 JPEG phantoms'}"
+        report = Report(sensors.machine() | {"files": files})
+        if options.sustain:
+            bench.sustain(report, options.sustain)
+        else:
+            bench.measure(report)
+        if options.peers:
+            peers.measure(report, models, bench.base, options.batch_sizes, options.threads[0], scratch)
+        if options.paper:
+            report.tables[paper.TITLE] = paper.paper_table(report, name, first)
+        FORMATS[_format(options)](report, stream)
+        if picture:
+            picture.write(plot(report.rows))
+    return max(any(row.error for row in report.rows), _judge(options, bench, report))
 
 
-def _models(names: list[str] | None, precisions: list[str] | None, backends: list[str] | None) -> dict[str, ModelInfo]:
-    models = {
-        name: load_model(name).info
-        for name in names
-        or (bt_models.shipped() if precisions else [bt_models.default(backends[0] if backends else "auto")])
-    }
-    present = {info.precision for info in models.values()}
-    if missing := set(precisions or ()) - present:
-        raise BtError(
-            f"no model here is {min(missing)}, only {', '.join(sorted(present))}; export one and give --model"
-        )
-    return {name: info for name, info in models.items() if not precisions or info.precision in precisions}
-
-
-def _cases(
-    options: argparse.Namespace, models: dict[str, ModelInfo], folder: Path, peer_file: Path
-) -> Iterator[tuple[Case, Row]]:
-    works: tuple[Work, ...] = ("model", "files")
-    loads: list[tuple[Work, int | None]] = [*product(works, options.batch_sizes), ("files", None)]
-    pairs = [(name, backend) for name in models for backend in options.backend or _usable(name, options.device)]
-    for (name, backend), (work, size) in product(pairs, loads):
-        case = Case(
-            name, backend, work, size, str(folder), options.seconds, options.threads, options.mode, options.device
-        )
-        yield case, Row(Path(name).name, models[name].precision, backend, work, size)
+def _check(options: argparse.Namespace, is_one_model: bool) -> None:
+    if options.sustain and any(
+        (options.peers, options.paper, options.save_profile, options.plot, options.max_p99_ms, options.max_memory_mb)
+    ):
+        raise BtError("--sustain takes no budgets, peers, plot, profile or --paper; run it by itself")
+    if options.save_profile and not is_one_model:
+        raise BtError("--save-profile chooses by speed, so it takes one trained model, in any of its precisions")
+    if options.plot and options.plot.suffix.lower() != ".svg":
+        raise BtError(f"the plot is SVG; expected a name such as {options.plot.stem}.svg")
+    if options.output and (is_scan(options.output) or options.output.suffix == ".onnx"):
+        raise BtError(f"{options.output} is a scan or a model, and would be lost; write the results elsewhere")
     if options.peers:
-        peer.export_peer(peer_file)
-        for size in options.batch_sizes:
-            case = Case(
-                str(peer_file), "onnxruntime", "files", size, str(folder), options.seconds, options.threads, peer=True
-            )
-            yield case, Row(peer.NAME, "fp32", "onnxruntime", "files", size)
+        peers.check_installed()
 
 
-def _usable(model: str, device: str | None) -> list[str]:
-    """The installed engines that have the device and the precision. A broken one stays: its rows say why."""
-    usable = []
-    for backend in installed():
-        try:
-            Classifier(model, backend, device=device)
-        except UnavailableError:
-            continue
-        except EngineError:
-            pass
-        usable.append(backend)
-    return usable or ["auto"]
+def _judge(options: argparse.Namespace, bench: Bench, report: Report) -> int:
+    """1 if a model has no row within the budgets; of its rows from files, if it has such."""
+    work = "files" if "files" in (options.work or ["files"]) else "model"
+    judged = [row for row in report.rows if row.within_budget is not None and row.work == work]
+    over = {row.model for row in judged} - {row.model for row in judged if row.within_budget}
+    if over:
+        say(f"no row is within the budget for: {', '.join(sorted(over))}")
+    if options.save_profile:
+        if not (profile := bench.best_profile(report.rows)):
+            say("no row from files qualifies, so no profile was saved")
+            return 1
+        profile.save(options.save_profile)
+        chosen = f"{profile.model} on {profile.backend}, batch {profile.batch_size}, {profile.threads} threads"
+        say(f"saved {chosen} in {options.save_profile}")
+        return 0
+    return int(bool(over))
 
 
-def _against_peer(rows: list[Row]) -> dict[str, str]:
-    """Each model's run over all the files, against the peer at its best batch size."""
-    best = max((row.images_per_second or 0 for row in rows if row.model == peer.NAME), default=0)
-    ours = (row for row in rows if best and row.batch_size is None)
-    ratios = [f"{r.model} on {r.backend} {r.images_per_second / best:.1f}x" for r in ours if r.images_per_second]
-    return {f"against {peer.NAME}": ", ".join(ratios)} if ratios else {}
+def _compare(options: argparse.Namespace) -> int:
+    if options.output and options.output.resolve() in [path.resolve() for path in options.files]:
+        raise BtError(f"{options.output} is one of the inputs, and would be lost")
+    with text_output(options.output) as stream:
+        FORMATS[_format(options)](compare(options.files), stream)
+    return 0
 
 
-def _sizes(text: str) -> list[int]:
+def _format(options: argparse.Namespace) -> str:
+    return str(options.format or _ENDINGS.get(options.output.suffix.lower() if options.output else "", "table"))
+
+
+def _counts(text: str) -> list[int]:
     return [positive(part) for part in text.split(",")]
 
 
-def _seconds(text: str) -> float:
+def _amount(text: str) -> float:
     if not 0 < float(text) < math.inf:
         raise argparse.ArgumentTypeError(f"found {text!r}; expected a number above 0")
     return float(text)

@@ -1,22 +1,27 @@
 """The image files that a benchmark reads: the user's, or generated ones."""
 
 import argparse
+import random
 from pathlib import Path
 
 import cv2
 
 from bt_runtime import BtError
 from bt_runtime.phantom import head_phantom
+from bt_runtime.scans.reader import is_scan
 
 _ENDINGS = (".jpg", ".jpeg", ".png", ".tif", ".tiff", ".bmp")
 _DISTINCT = 8
 
 
-def list_images(folder: Path) -> list[str]:
-    found = (path for path in folder.rglob("*") if path.suffix.lower() in _ENDINGS and not path.name.startswith("."))
-    if not (files := sorted(map(str, found))):
-        raise BtError(f"found no JPEG, PNG, TIFF or BMP file under {folder}")
-    return files
+def list_scans(folder: Path) -> list[str]:
+    """Images are shuffled, so that any stretch of them stands for the whole; a series' files stay together."""
+    found = sorted(path for path in folder.rglob("*") if not path.name.startswith("."))
+    images = [str(path) for path in found if path.suffix.lower() in _ENDINGS]
+    others = [str(path) for path in found if path.suffix.lower() not in _ENDINGS and is_scan(path)]
+    if not images + others:
+        raise BtError(f"found no image, DICOM or NIfTI file under {folder}")
+    return random.Random(0).sample(images, len(images)) + others
 
 
 def write_phantoms(folder: Path, count: int) -> None:

@@ -1,95 +1,98 @@
-"""Rows as a terminal table, Markdown, CSV or JSON, under a description of the machine."""
+"""A report as terminal tables, Markdown, CSV or JSON."""
 
 import csv
 import json
-import platform
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import asdict, astuple, fields
-from importlib.metadata import distributions
 from pathlib import Path
 from typing import IO
 
-from bt_bench.case import Row
-from bt_runtime.formats import csv_cell, printable
-from bt_runtime.threads import usable_cores
-
-Header = dict[str, str]
-
-_TITLES = (
-    "model",
-    "precision",
-    "engine",
-    "work",
-    "batch",
-    "calls",
-    "p50 ms",
-    "p90 ms",
-    "p99 ms",
-    "images/s",
-    "peak MB",
-    "load ms",
-    "",
-)
-_TEXT_COLUMNS = (0, 1, 2, 3, 12)
-_LIBRARIES = re.compile(r"bt.edge|onnxruntime|openvino|opencv.*|tensorrt(.rtx)?")
+from bt_bench.case import Record, Report, Row
+from bt_runtime.formats import aligned, csv_cell, printable
 
 
-def machine() -> Header:
-    cpu = Path("/proc/cpuinfo").read_text() if Path("/proc/cpuinfo").exists() else ""
-    name = next(iter(re.findall(r"^model name\s*: (.*)", cpu, re.MULTILINE)), platform.machine())
-    sets = sorted(set(re.findall(r"\b(avx2|avx512f|avx512_vnni|avx_vnni|amx_int8|asimd|asimddp|i8mm)\b", cpu)))
-    versions = sorted({f"{one.name} {one.version}" for one in distributions() if _LIBRARIES.fullmatch(one.name or "")})
+def _shown(row: Row) -> Record:
+    def percent(share: float | None) -> float | None:
+        return None if share is None else 100 * share
+
     return {
-        "cpu": f"{name}, {usable_cores()} usable cores ({', '.join(sets) or platform.machine()})",
-        "software": ", ".join([f"Python {platform.python_version()}", *versions]),
+        "model": ": ".join(filter(None, (Path(row.model).name, row.peer))),
+        "precision": row.precision,
+        "engine": row.backend,
+        "work": row.work,
+        "batch": row.batch_size or "all",
+        "threads": row.threads,
+        "calls": row.calls,
+        "min ms": row.latency_min_ms,
+        "p50": row.latency_p50_ms,
+        "p90": row.latency_p90_ms,
+        "p99": row.latency_p99_ms,
+        "ms/image": row.image_p50_ms,
+        "images/s": row.images_per_second,
+        "peak MB": row.peak_memory_mb,
+        "GPU MB": row.gpu_memory_mb,
+        "W": row.power_w,
+        "load ms": row.load_ms,
+        "first ms": row.first_call_ms,
+        "as FP32 %": percent(row.agreement_with_fp32),
+        "right %": percent(row.accuracy),
+        "budget": {True: "within", False: "OVER", None: None}[row.within_budget],
+        "error": row.error,
     }
 
 
-def _cells(rows: Sequence[Row]) -> list[list[str]]:
-    table = [list(_TITLES)]
-    for row in rows:
-        cells = [
-            "-" if v is None else f"{v:.{2 if v < 100 else 0}f}" if isinstance(v, float) else printable(str(v))
-            for v in astuple(row)
-        ]
-        cells[4], cells[-1] = str(row.batch_size or "all"), printable(row.error or "")
-        table.append(cells)
-    return table if any(row.error for row in rows) else [cells[:-1] for cells in table]
+def _tables(report: Report) -> Iterator[tuple[str, list[list[str]], list[int]]]:
+    """Each table's title, its cells under a row of titles, and its columns of text. Empty columns are left out."""
+    for title, records in ({"": list(map(_shown, report.rows))} | report.tables).items():
+        keys = list(dict.fromkeys(key for record in records for key in record))
+        keys = [key for key in keys if any(record.get(key) is not None for record in records)]
+        text = [n for n, key in enumerate(keys) if not any(isinstance(r.get(key), int | float) for r in records)]
+        if records:
+            yield title, [keys, *([_cell(record.get(key)) for key in keys] for record in records)], text
 
 
-def _write_table(header: Header, rows: Sequence[Row], stream: IO[str]) -> None:
-    table = _cells(rows)
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    stream.writelines(f"{name}: {printable(value)}\n" for name, value in header.items())
-    for cells in table:
-        padded = ((cell.ljust if n in _TEXT_COLUMNS else cell.rjust)(widths[n]) for n, cell in enumerate(cells))
-        stream.write("  ".join(padded).rstrip() + "\n")
+def _cell(value: object) -> str:
+    if isinstance(value, float):
+        return f"{value:.{2 if value < 10 else 1 if value < 100 else 0}f}"
+    return "-" if value is None else str(value)
 
 
-def _write_markdown(header: Header, rows: Sequence[Row], stream: IO[str]) -> None:
-    titles, *body = _cells(rows)
-    stream.writelines(f"- {name}: {_markdown(value)}\n" for name, value in header.items())
-    rules = ("---" if column in _TEXT_COLUMNS else "--:" for column in range(len(titles)))
-    stream.write(f"\n| {' | '.join(titles)} |\n|{'|'.join(rules)}|\n")
-    stream.writelines(f"| {' | '.join(map(_markdown, cells))} |\n" for cells in body)
+def _write_table(report: Report, stream: IO[str]) -> None:
+    stream.writelines(printable(f"{name}: {value}") + "\n" for name, value in report.header.items())
+    for title, cells, text in _tables(report):
+        stream.write("\n" + (printable(title) + "\n") * bool(title) + aligned(cells, text))
+
+
+def _write_markdown(report: Report, stream: IO[str]) -> None:
+    stream.writelines(f"- {_markdown(name)}: {_markdown(value)}\n" for name, value in report.header.items())
+    for title, cells, text in _tables(report):
+        titles, *body = (f"| {' | '.join(map(_markdown, row))} |\n" for row in cells)
+        rules = "|".join("---" if column in text else "--:" for column in range(len(cells[0])))
+        stream.write("\n" + f"{_markdown(title)}:\n\n" * bool(title) + f"{titles}|{rules}|\n" + "".join(body))
 
 
 def _markdown(text: str) -> str:
     return re.sub(r"([\\|<>`*\[\]])", r"\\\1", printable(text))
 
 
-def _write_csv(_header: Header, rows: Sequence[Row], stream: IO[str]) -> None:
+def _write_csv(report: Report, stream: IO[str]) -> None:
+    """One table only: the rows, or else the first of the others."""
     writer = csv.writer(stream)
-    writer.writerow(column.name for column in fields(Row))
-    writer.writerows(map(csv_cell, astuple(row)) for row in rows)
+    if report.rows or not report.tables:
+        table = [[column.name for column in fields(Row)], *map(astuple, report.rows)]
+    else:
+        records = next(iter(report.tables.values()))
+        table = [list(record) for record in records[:1]] + [list(record.values()) for record in records]
+    writer.writerows(map(csv_cell, row) for row in table)
 
 
-def _write_json(header: Header, rows: Sequence[Row], stream: IO[str]) -> None:
-    stream.write(json.dumps({**header, "rows": [asdict(row) for row in rows]}, indent=2) + "\n")
+def _write_json(report: Report, stream: IO[str]) -> None:
+    content = {**report.header, "rows": list(map(asdict, report.rows)), "tables": report.tables}
+    stream.write(json.dumps(content, indent=2) + "\n")
 
 
-FORMATS: dict[str, Callable[[Header, Sequence[Row], IO[str]], None]] = {
+FORMATS: dict[str, Callable[[Report, IO[str]], None]] = {
     "table": _write_table,
     "markdown": _write_markdown,
     "csv": _write_csv,

@@ -98,7 +98,7 @@ def export(
         info,
         thresholds=thresholds,
         scores=scores | {"heads": accuracies, "history": run.finished_state(data)["history"]},
-        provenance=info.provenance | _provenance(run, data),
+        provenance=info.provenance | _provenance(run, data) | parameter_counts(body),
         fingerprints=fingerprints(seen),
     )
     return finish.write(graph, info, output)
@@ -134,6 +134,13 @@ def described(recipe: Recipe, classes: tuple[str, ...], background: int | None, 
         codes={name: code for name, code in recipe.labels.codes.items() if name in classes},
         provenance={"bt_edge": version("bt-edge"), "recipe": tables},
     )
+
+
+def parameter_counts(body: Body) -> dict[str, int]:
+    """Before batch norms are folded away. Nothing for a graph that is cut at a tap, which holds only some of them."""
+    statistics = sum(values.numel() for name, values in body.network.named_buffers() if ".running_" in name)
+    counts = {"parameters": sum(values.numel() for values in body.network.parameters()), "statistics": statistics}
+    return {} if body.settings.tap else counts
 
 
 def _has_softmax(recipe: Recipe) -> bool:

@@ -17,7 +17,7 @@ from onnxruntime.transformers.float16 import convert_float_to_float16
 
 from bt_export.equalise import equalised, with_rounded_weights
 from bt_export.graphs import STEP
-from bt_export.stem import with_packed_stem
+from bt_export.rewrites import with_global_pools, with_packed_stem
 from bt_runtime.model import INPUT
 
 PRECISIONS = ("fp32", "fp16", "int8", "int8-symmetric")
@@ -25,6 +25,7 @@ PRECISIONS = ("fp32", "fp16", "int8", "int8-symmetric")
 _ACTIVATIONS = ("Relu", "Clip")
 _INT8_OPERATORS = ("Conv", "Add", "Resize", "MaxPool", "Concat", *_ACTIVATIONS)
 _FP16_OPERATORS = (*_INT8_OPERATORS, "Mul", "Sigmoid", "HardSigmoid", "HardSwish")
+_GATING = ("Mul", "GlobalAveragePool")  # in INT8 only straight after a ReLU: around SiLU they cost accuracy
 _CALIBRATION_BATCH = 16  # an activation's range is the mean of its ranges in batches of this size
 _TUNING_IMAGES = 128
 
@@ -47,6 +48,7 @@ def convert(
             half = convert_float_to_float16(copy.deepcopy(body), 1e-7, 65504, keep_io_types=True, node_block_list=kept)
         return _without_round_trips(half)
     symmetric = precision == "int8-symmetric"
+    body = with_global_pools(body)
     if not symmetric and convolutions(body)[0] not in in_float:
         body = with_packed_stem(body, convolutions(body)[0])
     with tempfile.TemporaryDirectory() as folder, _quietly():
@@ -58,7 +60,7 @@ def convert(
             target,
             _Images(images),
             nodes_to_quantize=_trunk(body, _INT8_OPERATORS, in_float),
-            op_types_to_quantize=list(_INT8_OPERATORS),
+            op_types_to_quantize=[*_INT8_OPERATORS, *_GATING],
             per_channel=True,
             reduce_range=True,  # 7-bit weights: with 8, sums of two products overflow on a CPU without VNNI
             activation_type=quantization.QuantType.QInt8 if symmetric else quantization.QuantType.QUInt8,
@@ -79,12 +81,14 @@ def _trunk(body: onnx.ModelProto, operators: Collection[str], in_float: Collecti
         if node.op_type == "Conv" or before.intersection(node.output):
             before.update(node.input)
     made_by = {node.output[0]: node for node in nodes if node.op_type == "Conv"}
+    activated = {node.output[0] for node in nodes if node.op_type in _ACTIVATIONS}
 
     def is_lowered(node: onnx.NodeProto) -> bool:
         owner = made_by.get(node.input[0], node) if node.op_type in _ACTIVATIONS else node
         if owner.op_type == "Conv":
             return owner.name not in in_float
-        return node.op_type in operators and node.output[0] in after & before
+        is_gating = node.op_type in _GATING and node.input[0] in activated and operators is _INT8_OPERATORS
+        return (node.op_type in operators or is_gating) and node.output[0] in after & before
 
     return [node.name for node in nodes if is_lowered(node)]
 

@@ -9,7 +9,7 @@ import torch
 
 from bt_export import finish
 from bt_export.body import Body
-from bt_export.export import described, usable_heads
+from bt_export.export import described, parameter_counts, usable_heads
 from bt_export.graphs import join
 from bt_export.heads.families import fit_head, softmax_head
 from bt_export.heads.lowering import Head, lower
@@ -29,7 +29,7 @@ def export_untrained(recipe: Recipe, output: Path, heads: Sequence[str] = (), pr
     images = finish.phantoms(info, _IMAGES)
     torch.manual_seed(0)
     network = new_network(recipe.changed(settings=["network.frozen_share=0"]), len(_CLASSES), _BACKGROUND, False)
-    _settle(network, torch.from_numpy(images))
+    settle(network, torch.from_numpy(images))
     body = Body(network, recipe.features, with_map=True)
     features = body.infer(images)[FEATURES]
     if name == "softmax":
@@ -39,11 +39,12 @@ def export_untrained(recipe: Recipe, output: Path, heads: Sequence[str] = (), pr
         noise = rng.standard_normal((_HEAD_ROWS, features.shape[1]), np.float32) * features.std(axis=0)
         estimator = fit_head(name, features[rows % _IMAGES] + noise, rows % len(_CLASSES), rows, recipe.head.pca)
     head = lower(Head(estimator, temperature=1.0, floor=1.0), features.shape[1])  # it is never sure of anything
+    info.provenance.update(parameter_counts(body), training_slices=_HEAD_ROWS)
     return finish.write(join(convert(body.to_onnx(), precision, images), head), info, output)
 
 
 @torch.no_grad()
-def _settle(network: torch.nn.Module, images: torch.Tensor) -> None:
+def settle(network: torch.nn.Module, images: torch.Tensor) -> None:
     """Give the batch norms statistics, or activations fade to denormal numbers, which are slow."""
     for layer in network.train().modules():
         if isinstance(layer, torch.nn.BatchNorm2d) and layer.training:

@@ -82,8 +82,9 @@ def positive(text: str) -> int:
     return int(text)
 
 
-def add_engine_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--threads", type=positive, metavar="N", help="default: the usable cores, up to 8")
+def add_engine_arguments(parser: argparse.ArgumentParser, threads: bool = True) -> None:
+    if threads:
+        parser.add_argument("--threads", type=positive, metavar="N", help="default: the usable cores, up to 8")
     parser.add_argument("--device", help="for OpenVINO: CPU, GPU or NPU; for TensorRT: the GPU's number")
     parser.add_argument(
         "--mode",

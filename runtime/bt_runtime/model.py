@@ -2,10 +2,11 @@
 
 import hashlib
 import json
+import math
 import os
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from google.protobuf.empty_pb2 import Empty
 from google.protobuf.message import DecodeError
@@ -21,6 +22,8 @@ OUTPUTS = ("probabilities", "features", "tumour_map", "brain_score")  # the last
 PROBABILITIES, FEATURES, TUMOUR_MAP, BRAIN_SCORE = OUTPUTS
 
 _GRAPH_FIELD, _METADATA_FIELD = 7, 14  # of ONNX's ModelProto
+_INITIALIZER_FIELD, _DIMS_FIELD, _NAME_FIELD = 5, 1, 8  # of its GraphProto, and of a TensorProto
+_HEAVY_SIZE = 224
 _MAX_BYTES = 2**31  # protobuf's own limit
 
 
@@ -74,6 +77,11 @@ class ModelInfo:
     @property
     def input_shape(self) -> tuple[int, int]:
         return self.input_height or self.input_size, self.input_size
+
+    @property
+    def is_heavy(self) -> bool:
+        """One slice's activations fill a core's cache, and the model's time dwarfs that of loading an engine."""
+        return self.input_size >= _HEAVY_SIZE
 
     def metadata(self, graph: bytes) -> dict[str, str]:
         """The ONNX metadata for a model with this serialised graph."""
@@ -130,6 +138,21 @@ def parse_model(data: bytes, source: str) -> Model:
         return Model(source, ModelInfo(**info), checksum, data)
     except (KeyError, TypeError, ValueError) as error:
         raise ModelError(f"{source} has damaged metadata ({first_line(error)}); copy or export it again") from error
+
+
+class StoredTensor(NamedTuple):
+    name: str
+    numbers: int
+    size_bytes: int
+
+
+def stored_tensors(model: Model) -> list[StoredTensor]:
+    found = []
+    for message in _fields(_fields(model.data)[_GRAPH_FIELD][0]).get(_INITIALIZER_FIELD, ()):
+        items: Any = UnknownFieldSet(Empty.FromString(message))
+        sides = [item.data for item in items if item.field_number == _DIMS_FIELD]
+        found.append(StoredTensor(_fields(message)[_NAME_FIELD][0].decode(), math.prod(sides), len(message)))
+    return found
 
 
 def _fields(message: bytes) -> dict[int, list[bytes]]:

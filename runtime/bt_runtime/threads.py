@@ -15,19 +15,20 @@ B = TypeVar("B")
 def usable_cores(root: Path = Path("/")) -> int:
     """The affinity mask's size, capped by the tightest cgroup quota. The engines themselves ignore quotas."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    for line in _text(root / "proc/self/cgroup").splitlines():
+    for line in read_text(root / "proc/self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
         own = Path(path.lstrip("/"))
         for level in (own, *own.parents):
             folder = root / "sys/fs/cgroup" / controllers / level
-            words = (_text(folder / name) for name in ("cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us"))
+            words = (read_text(folder / name) for name in ("cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us"))
             match " ".join(words).split() if not controllers or "cpu" in controllers.split(",") else []:
                 case [quota, period] if quota.isdigit():
                     cores = min(cores, math.ceil(int(quota) / int(period)))
     return max(cores, 1)
 
 
-def _text(path: Path) -> str:
+def read_text(path: Path) -> str:
+    """Of a file that the system may not have."""
     try:
         return path.read_text()
     except OSError:

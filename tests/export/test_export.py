@@ -10,7 +10,7 @@ from bt_export.export import export
 from bt_export.heads.families import softmax_head
 from bt_export.heads.lowering import Head, lower
 from bt_export.recipe import Abstaining
-from bt_export.stem import with_packed_stem
+from bt_export.rewrites import with_packed_stem
 from bt_export.verify import run_exactly
 from bt_runtime import Classifier
 from bt_runtime.fit import fit

@@ -37,9 +37,12 @@ class Hog(nn.Module):
         dy = functional.pad(levels[:, :, 2:] - levels[:, :, :-2], (0, 0, 1, 1))
         dx = functional.pad(levels[..., 2:] - levels[..., :-2], (1, 1, 0, 0))
         magnitude = (dx * dx + dy * dy).sqrt()
-        dx = torch.where(dy * 512 + dx < 0, -dx, dx)  # into the upper half plane
-        reached = torch.where(dy.abs() * self.cos >= dx * self.sin, magnitude, 0)
-        cells = functional.avg_pool2d(reached, HOG_CELL)
+        dx = dx * (dy * 512 + dx).sign()  # into the upper half plane
+        reached = (dy.abs() * self.cos >= dx * self.sin).float() * magnitude
+        down, across = (
+            torch.eye(side // HOG_CELL).repeat_interleave(HOG_CELL, 0).to(dx) / HOG_CELL for side in dx.shape[2:]
+        )
+        cells = down.T @ (reached @ across)  # the cells' means, far faster than the engines' pooling
         return functional.pixel_shuffle(functional.conv2d(cells, self.lines), HOG_CELL)
 
 

@@ -16,7 +16,7 @@ class _Entry(NamedTuple):
     precisions: tuple[str, ...]
 
 
-# In the order that `auto` tries them. On a CPU the last two are close in speed, and onnxruntime is the lighter.
+# In the order that `auto` tries them. On a CPU, onnxruntime loads sooner, and OpenVINO runs heavy models faster.
 ENGINES = {
     "tensorrt": _Entry(("tensorrt", "tensorrt_rtx"), "tensorrt-rtx", ("fp16", "int8-symmetric", "fp32")),
     "onnxruntime": _Entry(("onnxruntime",), "", ("int8", "fp32", "fp16", "int8-symmetric")),
@@ -33,7 +33,7 @@ def choose_engine(backend: str, model: Model, settings: Settings) -> tuple[str, 
     if backend != "auto":
         return backend, _open(backend, model, settings)
     faults = []
-    for name in installed():
+    for name in sorted(installed(), key=lambda name: model.info.is_heavy and name == "onnxruntime"):
         try:
             return name, _open(name, model, settings)
         except EngineError as error:

@@ -10,11 +10,10 @@ from bt_runtime.model import INPUT, Model
 
 
 class OnnxRuntime:
-    batch_size = 8
-
     def __init__(self, model: Model, settings: Settings) -> None:
         if (settings.device or "CPU").upper() != "CPU":
             raise UnavailableError(f"onnxruntime runs on the CPU only, not on {settings.device}")
+        self.batch_size = 1 if model.info.is_heavy else 8
         self.streams = settings.threads if settings.mode == "throughput" else 1
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = settings.threads // self.streams
