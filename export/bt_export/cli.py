@@ -49,6 +49,14 @@ def _add_training(commands: Any) -> None:
     export.add_argument("--untrained", action="store_true", help="random weights, to profile hardware without data")
     _add_changes(export)
 
+    description = "Make a file that takes a scanner's raw frame, for a program without Python."
+    firmware = add("firmware", description, "edge --matrix 256x256 --output frame.onnx")
+    firmware.add_argument("model", metavar="MODEL", help="a file or a shipped model")
+    firmware.add_argument("--matrix", type=_matrix, required=True, metavar="ROWSxCOLUMNS")
+    firmware.add_argument("--dtype", choices=("uint8", "uint16", "int16", "float32"), default="uint16")
+    firmware.add_argument("--aspect", type=float, default=1.0, help="a pixel's height over its width; default: 1")
+    firmware.add_argument("--output", type=Path, required=True, metavar="FILE", help="a test frame goes to FILE.raw")
+
     denoiser = add("train-denoiser", "Train DnCNN and its slim student.", "--data scans/ --output runs/denoiser")
     _add_data(denoiser)
     denoiser.add_argument("--output", type=Path, required=True, metavar="FOLDER")
@@ -113,6 +121,11 @@ def _add_plan(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--epochs", type=positive, metavar="N", help="short for --set schedule.epochs=N")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--device", choices=("auto", "cpu", "cuda"), default="auto")
+
+
+def _matrix(text: str) -> tuple[int, int]:
+    rows, _, columns = text.lower().partition("x")
+    return positive(rows), positive(columns)
 
 
 def _run(module: str, function: str, options: argparse.Namespace) -> int:

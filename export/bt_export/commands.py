@@ -82,3 +82,10 @@ def slices(options: Namespace) -> None:
 
     count = write_slices(options.folder, options.output, options.sequences.split(","), options.grades, options.step)
     print(f"wrote {count} slices; next: bt-export train RECIPE --data {options.output / 'slices.csv'}")
+
+
+def firmware(options: Namespace) -> None:
+    from bt_export.firmware import export_firmware
+
+    export_firmware(options.model, options.matrix, options.dtype, options.aspect, options.output)
+    print(f"wrote {options.output}, and the frame of its self-test, {options.output}.raw")

@@ -22,8 +22,8 @@ def blank_images(shape: tuple[int, int]) -> Tensor:
     return torch.zeros(2, *shape, dtype=torch.uint8)
 
 
-def from_torch(module: nn.Module, example: Tensor, outputs: Sequence[str]) -> onnx.ModelProto:
-    """With a dynamic batch. `example` is a batch of two or more."""
+def from_torch(module: nn.Module, example: Tensor, outputs: Sequence[str], dynamic: bool = True) -> onnx.ModelProto:
+    """For a dynamic batch, `example` is one of two or more."""
     for name in ("torch.onnx", "onnxscript", "onnx_ir"):
         logging.getLogger(name).setLevel(logging.ERROR)
     try:
@@ -34,7 +34,7 @@ def from_torch(module: nn.Module, example: Tensor, outputs: Sequence[str]) -> on
                 (example,),
                 input_names=[INPUT],
                 output_names=list(outputs),
-                dynamic_shapes=({0: torch.export.Dim("batch")},),
+                dynamic_shapes=({0: torch.export.Dim("batch")},) if dynamic else None,
                 opset_version=OPSET,
                 verbose=False,
             )

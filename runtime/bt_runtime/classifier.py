@@ -26,7 +26,7 @@ from bt_runtime.threads import ordered_map, usable_cores
 
 # Files are read in Python, which feeds no more threads than this; further ones only cost memory.
 _MAX_DEFAULT_THREADS = 8
-_LEAST_CHUNK = 4  # files that a thread takes at a time, however small the engine's batch
+_BATCHES_A_CHUNK = 4  # what a thread takes at a time: each hand-over costs the others the interpreter lock
 
 
 @dataclass
@@ -108,7 +108,7 @@ class Classifier:
 
     def predict_jobs(self, stream: Iterator[Job], tally: Tally | None = None) -> Iterator[tuple[Scope, Result]]:
         """For callers that set the scopes themselves."""
-        chunks = in_chunks(stream, max(self._batch_size, _LEAST_CHUNK), self.threads)
+        chunks = in_chunks(stream, _BATCHES_A_CHUNK * self._batch_size, self.threads)
         first = list(islice(chunks, 2))
         done: Iterable[list[tuple[Scope, Classified | None]]]
         if len(first) < 2:  # read here; if it is a volume, `run` spreads its slices over the threads

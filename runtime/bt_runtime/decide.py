@@ -31,10 +31,13 @@ def answer(info: ModelInfo, probabilities: Sequence[float], brain_score: float =
     best = max(probabilities)
     label = info.classes[probabilities.index(best)]
     named = Probabilities(zip(info.classes, [round(value, 6) for value in probabilities], strict=True))
-    needed = info.thresholds.background_confidence if label == info.background else info.thresholds.confidence
-    if best < needed:
+    if best < (needed := needed_confidence(info, label)):
         return Answer("uncertain", label, named, f"the probability of {label} is {best:.3f}, below {needed:.3f}")
     return Answer("ok", label, named, None)
+
+
+def needed_confidence(info: ModelInfo, label: str) -> float:
+    return info.thresholds.background_confidence if label == info.background else info.thresholds.confidence
 
 
 def judge_series(info: ModelInfo, source: str, slices: Sequence[Result], faults: Sequence[str]) -> Result:

@@ -1,7 +1,8 @@
 """Fit a grey slice to the model's input: window it, find the head, and scale that to a square of bytes.
 
 Every step depends on ranks and proportions alone, so bit depth, rescaling and empty margins don't change the result.
-Training and inference both call this; changing it changes the model format.
+Training and inference both call this; changing it changes the model format. For firmware, `bt_export.steps.fit` puts
+the same steps into a graph, from the constants and the `survey` here.
 """
 
 from dataclasses import dataclass
@@ -11,16 +12,16 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
-_SURVEY_SIDE = 96  # the window and the head's box are measured on a grid of this many points a side
-_BLACK_RANK = 0.01
-_WHITE_RANK = 0.995  # among the head's pixels
-_TISSUE_LEVEL = 0.12  # of the way from black to white
-_BOX_RANKS = np.array([0.004, 0.996])  # of the tissue's area: lettering and specks don't stretch the box
-_MIN_TISSUE_POINTS = 16
-_MARGIN = 1.1
-_SPIKE_WINDOWS = 2.0  # a pixel this many windows above black is a spike, unless its neighbours agree
-_TIE_BREAK = 1e-4  # levels that fall on a half round the same way whatever the scale
-_EDGES = np.arange(_SURVEY_SIDE + 1) / _SURVEY_SIDE
+SURVEY_SIDE = 96  # the window and the head's box are measured on a grid of this many points a side
+BLACK_RANK = 0.01
+WHITE_RANK = 0.995  # among the head's pixels
+TISSUE_LEVEL = 0.12  # of the way from black to white
+BOX_RANKS = np.array([0.004, 0.996])  # of the tissue's area: lettering and specks don't stretch the box
+MIN_TISSUE_POINTS = 16
+MARGIN = 1.1
+SPIKE_WINDOWS = 2.0  # a pixel this many windows above black is a spike, unless its neighbours agree
+TIE_BREAK = 1e-4  # levels that fall on a half round the same way whatever the scale
+_EDGES = np.arange(SURVEY_SIDE + 1) / SURVEY_SIDE
 _OPENCV_TYPES = frozenset(map(np.dtype, (np.uint8, np.uint16, np.int16, np.float32)))
 
 
@@ -42,38 +43,42 @@ class Crop:
 def fit(pixels: NDArray[Any], size: int, aspect: float = 1.0) -> tuple[NDArray[np.uint8], Crop] | None:
     """The model's input for an upright slice whose pixels are `aspect` times as tall as wide; None if it is blank."""
     pixels = np.ascontiguousarray(pixels, pixels.dtype if pixels.dtype in _OPENCV_TYPES else np.float32)
-    survey = cv2.resize(pixels, (_SURVEY_SIDE, _SURVEY_SIDE), interpolation=cv2.INTER_NEAREST).astype(np.float32)
-    black, white = _window(survey)
-    tissue = survey > black + _TISSUE_LEVEL * (white - black)
+    points = survey(pixels)
+    black, white = _window(points)
+    tissue = points > black + TISSUE_LEVEL * (white - black)
     area = cv2.integral(cv2.medianBlur(tissue.view(np.uint8), 3))  # the median removes frames drawn round the image
-    if white <= black or area.item(-1, -1) < _MIN_TISSUE_POINTS:
+    if white <= black or area.item(-1, -1) < MIN_TISSUE_POINTS:
         return None
     crop = _head_crop(area, pixels.shape, aspect)
 
-    spike = black + _SPIKE_WINDOWS * (white - black)
+    spike = black + SPIKE_WINDOWS * (white - black)
     if pixels.max() > spike:
         pixels = np.where(pixels > spike, cv2.medianBlur(pixels, 5), pixels)
     if pixels.dtype != np.uint8 and black:  # exactly, before any rounding: an offset must not change one byte
         pixels, black, white = np.subtract(pixels, np.float32(black), dtype=np.float32), 0, white - black
     gain = 255 / (white - black)
-    grey = cv2.addWeighted(pixels, gain, pixels, 0, _TIE_BREAK - black * gain, dtype=cv2.CV_8U)
+    grey = cv2.addWeighted(pixels, gain, pixels, 0, TIE_BREAK - black * gain, dtype=cv2.CV_8U)
     return _resample(grey, crop, size), crop
 
 
-def _window(survey: NDArray[np.float32]) -> tuple[float, float]:
-    ranked = np.sort(survey, axis=None)
+def survey(pixels: NDArray[Any]) -> NDArray[np.float32]:
+    return cv2.resize(pixels, (SURVEY_SIDE, SURVEY_SIDE), interpolation=cv2.INTER_NEAREST).astype(np.float32)
+
+
+def _window(points: NDArray[np.float32]) -> tuple[float, float]:
+    ranked = np.sort(points, axis=None)
     last = ranked.size - 1
-    black, bright = ranked.item(int(last * _BLACK_RANK)), ranked.item(int(last * _WHITE_RANK))
-    first_tissue = min(int(ranked.searchsorted(np.float32(black + _TISSUE_LEVEL * (bright - black)), "right")), last)
-    return black, ranked.item(first_tissue + int((last - first_tissue) * _WHITE_RANK))
+    black, bright = ranked.item(int(last * BLACK_RANK)), ranked.item(int(last * WHITE_RANK))
+    first_tissue = min(int(ranked.searchsorted(np.float32(black + TISSUE_LEVEL * (bright - black)), "right")), last)
+    return black, ranked.item(first_tissue + int((last - first_tissue) * WHITE_RANK))
 
 
 def _head_crop(area: NDArray[Any], shape: tuple[int, ...], aspect: float) -> Crop:
-    ranks = _BOX_RANKS * area.item(-1, -1)
+    ranks = BOX_RANKS * area.item(-1, -1)
     left, right = np.interp(ranks, area[-1], _EDGES).tolist()
     top, bottom = np.interp(ranks, area[:, -1], _EDGES).tolist()
     rows, columns = shape
-    width = _MARGIN * max((right - left) * columns, (bottom - top) * rows * aspect)
+    width = MARGIN * max((right - left) * columns, (bottom - top) * rows * aspect)
     height = width / aspect
     return Crop(((left + right) * columns - width) / 2, ((top + bottom) * rows - height) / 2, width, height)
 

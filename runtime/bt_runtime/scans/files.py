@@ -26,10 +26,13 @@ def find_files(path: str, ignore: Collection[Path] = ()) -> Iterator[File]:
     """Whatever can't be listed is yielded too, as a file that fails to open."""
     if os.path.isdir(path):
         yield from _walk(path, Path(path).resolve(), {folder.resolve() for folder in ignore})
-    elif os.path.basename(path).upper() == "DICOMDIR":
-        yield from _listed(path)
     else:
-        yield from _file_or_archive(path, named=True)
+        yield from named_files(path)
+
+
+def named_files(path: str) -> Iterator[File]:
+    """For a path that is no folder."""
+    return _listed(path) if os.path.basename(path).upper() == "DICOMDIR" else _file_or_archive(path, named=True)
 
 
 def find_again(source: str) -> File:
@@ -52,20 +55,19 @@ def is_archive(path: str) -> bool:
 def _walk(folder: str, root: Path, passed: set[Path], outside: bool = False) -> Iterator[File]:
     """`passed` holds what to pass over. Only what lies outside `root` joins it, so it stays small."""
     try:
-        names = sorted(os.listdir(folder))
+        entries = sorted(os.scandir(folder), key=lambda entry: entry.name)  # which know their kind without a call
     except OSError as error:
         yield _failing(folder, error)
         return
-    for name in names:
-        path = os.path.join(folder, name)
-        is_link = os.path.islink(path)
+    for entry in entries:
+        path, is_link = entry.path, entry.is_symlink()
         if outside or is_link:
             target = Path(os.path.realpath(path))
             reached_anyway = target.is_relative_to(root) or root.is_relative_to(target)  # the latter is a loop
             if (reached_anyway and os.path.exists(target)) or target in passed:
                 continue
             passed.add(target)
-        if not os.path.isdir(path):
+        if not (os.path.isdir(path) if is_link else entry.is_dir()):
             yield from _file_or_archive(path, named=False)
         elif outside or is_link or Path(path).resolve() not in passed:
             yield from _walk(path, root, passed, outside or is_link)

@@ -1,8 +1,7 @@
-"""JPEG, PNG, TIFF and BMP. Pillow reads the header, so that limits apply first; OpenCV decodes, as it is faster."""
+"""PNG, TIFF and BMP. Pillow reads the header, so that limits apply first; OpenCV decodes, as it is faster."""
 
 import io
 from collections.abc import Iterator
-from typing import Any
 
 import cv2
 import numpy as np
@@ -11,10 +10,9 @@ from PIL import Image, TiffImagePlugin
 
 from bt_runtime.errors import ScanError
 from bt_runtime.scans import limits
-from bt_runtime.scans.slices import Place, Slice, grey_slice, inverted
+from bt_runtime.scans.slices import DAMAGED_IMAGE, Place, Slice, grey_slice, inverted
 
 _GREY = cv2.IMREAD_GRAYSCALE | cv2.IMREAD_ANYDEPTH  # applies EXIF rotation
-_DAMAGED = "the image is truncated or damaged"
 
 
 def read(source: str, data: bytes) -> Iterator[Slice]:
@@ -22,29 +20,17 @@ def read(source: str, data: bytes) -> Iterator[Slice]:
     if data.startswith((b"II", b"MM")):
         yield from _read_tiff(source, data, buffer)
         return
-    stream = io.BytesIO(data)
     try:
-        header = Image.open(stream)
+        header = Image.open(io.BytesIO(data))
     except Image.DecompressionBombError as error:
         raise ScanError(f"the header claims more than the limit of {limits.MAX_SLICE_PIXELS:,} pixels") from error
     except OSError as error:
-        raise ScanError(_DAMAGED) from error
+        raise ScanError(DAMAGED_IMAGE) from error
     limits.check_pixels(header.height, header.width)
-    is_jpeg = data.startswith(b"\xff")
-    if is_jpeg and data.rfind(b"\xff\xd9", stream.tell()) < 0:
-        raise ScanError(_DAMAGED)
     pixels = cv2.imdecode(buffer, _GREY)
-    if pixels is None or (is_jpeg and _ends_early(pixels)):
-        raise ScanError(_DAMAGED)
+    if pixels is None:
+        raise ScanError(DAMAGED_IMAGE)
     yield grey_slice(source, pixels)
-
-
-def _ends_early(pixels: NDArray[Any]) -> bool:
-    """libjpeg fills the rows that it has no data for with mid-grey; EXIF rotation may put them at any edge."""
-    if 128 not in (pixels.item(0, 0), pixels.item(-1, -1)):
-        return False
-    edges = (pixels[0], pixels[-1], pixels[:, 0], pixels[:, -1])
-    return sum(bool((edge == 128).all()) for edge in edges) == 1
 
 
 def _read_tiff(source: str, data: bytes, buffer: NDArray[np.uint8]) -> Iterator[Slice]:
@@ -53,7 +39,7 @@ def _read_tiff(source: str, data: bytes, buffer: NDArray[np.uint8]) -> Iterator[
     flags = cv2.IMREAD_UNCHANGED if pages[0].get(TiffImagePlugin.SAMPLEFORMAT, (1,))[0] == 3 else _GREY
     decoded, images = cv2.imdecodemulti(buffer, flags)
     if not decoded or len(images) != len(pages):
-        raise ScanError(_DAMAGED)
+        raise ScanError(DAMAGED_IMAGE)
     kept = [index for index, page in enumerate(pages) if not page.get(254, 0) & 1] or [0]  # not the thumbnails
     for index in kept:
         pixels = images[index]
@@ -77,7 +63,7 @@ def _tiff_pages(data: bytes) -> list[TiffImagePlugin.ImageFileDirectory_v2]:
         stream.seek(offset)
         page.load(stream)
         if offset in offsets or TiffImagePlugin.IMAGELENGTH not in page or TiffImagePlugin.IMAGEWIDTH not in page:
-            raise ScanError(_DAMAGED)
+            raise ScanError(DAMAGED_IMAGE)
         offsets.add(offset)
         pages.append(page)
         rows, columns = page[TiffImagePlugin.IMAGELENGTH], page[TiffImagePlugin.IMAGEWIDTH]
@@ -87,5 +73,5 @@ def _tiff_pages(data: bytes) -> list[TiffImagePlugin.ImageFileDirectory_v2]:
         limits.check_packing(total_bytes, len(data))
         offset = page.next
     if not pages:
-        raise ScanError(_DAMAGED)
+        raise ScanError(DAMAGED_IMAGE)
     return pages

@@ -18,7 +18,8 @@ _NIFTI = re.compile(rb".{344}n\+1\0|.{4}n\+2\0", re.DOTALL)
 # DICOM comes first, because its preamble may be a TIFF header.
 _SIGNATURES = (
     ("dicom", re.compile(rb".{128}DICM|[\x02\x08]\0[\0\x01\x05\x08\x12\x16]\0(?:UL|OB|CS|DA|UI|.\0\0\0)", re.DOTALL)),
-    ("images", re.compile(rb"\xff\xd8\xff|\x89PNG|II[*+]\0|MM\0[*+]|BM.{12}[\x0c(48l|]\0\0\0", re.DOTALL)),
+    ("jpeg", re.compile(rb"\xff\xd8\xff")),
+    ("images", re.compile(rb"\x89PNG|II[*+]\0|MM\0[*+]|BM.{12}[\x0c(48l|]\0\0\0", re.DOTALL)),
     ("nifti", _NIFTI),
 )
 _SCAN_NAME = re.compile(r"\.(jpe?g|png|tiff?|bmp|nii|nii\.gz|zip)$", re.IGNORECASE)

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from bt_runtime.errors import ScanError
 from bt_runtime.scans.geometry import Plane, View
 
+DAMAGED_IMAGE = "the image is truncated or damaged"
 _MIN_SIDE = 16
 _AS_STORED = View()
 

@@ -1,0 +1,72 @@
+import json
+import os
+import platform
+import subprocess
+import sys
+import tarfile
+
+import pytest
+
+from bt_runtime.engines import ENGINES
+from bt_runtime.model import load_model
+from bt_runtime.profile import load_profile
+from tests.helpers import ROOT, command, encoded, head, put, run
+from tests.serve.peers import tool
+
+
+def bundle(folder, *arguments):
+    building = [sys.executable, ROOT / "devices/bundle/build.py", "--output", folder / "b.tar", *arguments]
+    subprocess.run(building, check=True)
+    with tarfile.open(folder / "b.tar") as archive:
+        archive.extractall(folder, filter="data")
+    return folder / "bt-edge"
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="installs the x86-64 bundle")
+def test_the_bundle_installs_and_runs_with_no_network(tmp_path):
+    def offline(*arguments):
+        isolated = [tool("unshare"), "--map-root-user", "--net", *arguments]
+        return subprocess.run(
+            isolated, env={"PATH": os.environ["PATH"], "PYTHON": sys.executable}, capture_output=True, text=True
+        )
+
+    folder, prefix = bundle(tmp_path, "--extras", "serve"), tmp_path / "installed"
+    done = offline("sh", folder / "install.sh", prefix)
+    assert (done.returncode, "pass" in done.stdout) == (0, True), done.stderr
+    assert offline(prefix / "bin/bt", "predict", put(tmp_path / "a.png", encoded(head()))).returncode == 0
+    assert offline(prefix / "bin/python", "-c", "import bt_runtime.serve.service").returncode == 0
+    put(folder / "model.onnx", b"changed")
+    assert "model.onnx: FAILED" in offline("sh", folder / "install.sh", prefix).stdout
+
+
+def test_the_unit_is_valid_and_hardened(tmp_path):
+    text = (ROOT / "devices/systemd/bt-serve.service").read_text().replace("/opt/bt-edge/bin/bt", command("bt")[0])
+    unit = put(tmp_path / "bt-serve.service", text.encode())
+    verified = subprocess.run([tool("systemd-analyze"), "verify", unit], capture_output=True, text=True)
+    assert (verified.returncode, "bt-serve" in verified.stderr) == (0, False), verified.stderr
+    scoring = [tool("systemd-analyze"), "security", "--offline=true", "--threshold=20", unit]  # 2.0 of 10
+    assert subprocess.run(scoring, capture_output=True).returncode == 0
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("devices/profiles/*.json")), ids=lambda path: path.stem)
+def test_a_shipped_profile_names_a_model_that_its_engine_runs(path):
+    profile = load_profile(path)
+    assert load_model(profile.model).info.precision in ENGINES[profile.backend].precisions
+
+
+def test_the_saved_profile_is_used_unless_options_say_otherwise(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
+    path = put(
+        tmp_path / "bt-edge/profile.json",
+        json.dumps({"model": "edge-fp32", "backend": "openvino", "batch_size": 2}).encode(),
+    )
+    image = put(tmp_path / "a.png", encoded(head()))
+    for arguments, said in (
+        ((), "(fp32), openvino"),
+        (("--profile", "none"), "(int8), onnxruntime"),
+        (("--model", "edge-fp16"), "(fp16), onnxruntime"),
+        (("--profile", path, "--model", "edge"), "(int8), openvino"),
+    ):
+        assert said in run("bt", "predict", image, *arguments).stderr
+    put(path, b'{"threads": "many"}')
+    assert "threads can't be 'many'" in run("bt", "predict", image).stderr
