@@ -23,7 +23,7 @@ from bt_runtime.scans.slices import Slice
 
 _WARM_UP_SHARE = 0.2
 _MIN_CALLS, _CALLS_FOR_P99 = 3, 200
-_LEAST_STREAM = 32
+_LEAST_FILES_A_THREAD = 4
 _WINDOWS = 10
 _LABELLED_FILES, _COMPARED_FILES = 2000, 128
 
@@ -40,7 +40,7 @@ def timing(case: Case) -> Record:
     count = _warmed_up(subject, case)
     with sensors.PowerMeter() as meter:
         seconds, images = _repeat(subject, count, case.seconds, _MIN_CALLS, case.max_p99_ms)
-    found = {"engine": subject.engine, "threads": subject.threads, "calls": len(seconds)}
+    found: Record = {"engine": subject.engine, "threads": subject.threads, "calls": len(seconds)}
     for name, values in (("latency", seconds), ("image", np.divide(seconds, images).tolist())):
         found |= {f"{name}_{f'p{rank}' if rank else 'min'}_ms": percentile_ms(values, rank) for rank in (0, 50, 90, 99)}
     return found | {
@@ -166,9 +166,9 @@ def _predict(classifier: Classifier, files: list[str]) -> int:
 
 def _warmed_up(subject: Subject, case: Case) -> int:
     """The inputs for a call: the batch, or as many as take a third of the time."""
-    count = case.batch_size or _LEAST_STREAM
+    count = case.batch_size or _LEAST_FILES_A_THREAD * (subject.threads or 1)
     seconds, _ = _repeat(subject, count, case.seconds * _WARM_UP_SHARE, 1)
-    return case.batch_size or max(count, int(count * case.seconds / _MIN_CALLS / min(seconds)))
+    return case.batch_size or count * max(1, int(case.seconds / _MIN_CALLS / min(seconds)))
 
 
 def _repeat(

@@ -18,13 +18,12 @@ def paper_table(report: Report, name: str, info: ModelInfo) -> list[Record]:
     cpu, gpu = (_fastest(report, _BATCH, on_gpu) for on_gpu in (False, True))
 
     def latency(row: Row | None) -> str | None:
-        return (
-            row
-            and f"{row.image_p50_ms:.2f} ms (median); {row.image_min_ms:.2f} ms (minimum), {row.precision} on {row.backend}"
-        )
+        if row is None:
+            return None
+        return f"{row.image_p50_ms:.2f} ms (median); {row.image_min_ms:.2f} ms (minimum), {row.precision} {row.backend}"
 
     def throughput(row: Row | None) -> str | None:
-        return row and f"{row.images_per_second} images/s"
+        return f"{row.images_per_second} images/s" if row else None
 
     def at_batch(key: str) -> str:
         return f"{cost[key] * _BATCH * 1e6 / 2**20:,.1f} MiB in {info.precision}"

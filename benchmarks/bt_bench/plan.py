@@ -23,7 +23,7 @@ _LEAST_AGREEMENT = 0.97  # of a row that a profile may take
 
 def choose_models(names: list[str] | None, precisions: list[str] | None, backend: str) -> dict[str, ModelInfo]:
     """With `precisions`, a shipped model stands for its shipped variants, and a file for itself."""
-    shipped, models = bt_models.shipped(), {}
+    shipped, models = bt_models.shipped(), dict[str, ModelInfo]()
     for name in names or [bt_models.default(backend)]:
         family = [one for one in shipped if one.partition("-")[0] == name.partition("-")[0]]
         models |= {one: load_model(one).info for one in (family if precisions and name in shipped else [name])}
@@ -128,7 +128,7 @@ class Bench:
         return self._answers[key]
 
     def _cost(self, name: str, rows: list[Row], gflops: float | None) -> Record:
-        found = {"model": name} | apart("cost.cost", replace(self.base, model=name))
+        found: Record = {"model": name} | apart("cost.cost", replace(self.base, model=name))
         rate = max(
             (r.images_per_second or 0 for r in rows if r.model == name and " on CPU" in (r.engine or "")), default=0
         )

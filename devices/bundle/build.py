@@ -56,7 +56,7 @@ def _build(options: argparse.Namespace) -> int:
 
 
 def _collect_wheels(folder: Path, options: argparse.Namespace) -> None:
-    """pip judges conditions such as `python_version < '3.11'` by this machine, so what it leaves out is asked for too."""
+    """pip judges conditions such as `python_version < '3.11'` by this machine, so we ask for what it leaves out."""
     _pip("wheel", "--no-deps", "--wheel-dir", folder, _DEVICES.parent)
     tags = ["manylinux2014", *(f"manylinux_2_{minor}" for minor in range(17, _NEWEST_GLIBC + 1))]
     target = ["--python-version", options.python, *(f"--platform={tag}_{options.arch}" for tag in tags)]
@@ -79,7 +79,7 @@ def _missing(folder: Path, options: argparse.Namespace) -> Iterator[str]:
     for name, path in wheels.items():
         info = next(one for one in zipfile.Path(path).iterdir() if one.name.endswith(".dist-info"))
         extras = ["", *options.extras] if name == "bt-edge" else [""]
-        for need in map(Requirement, PathDistribution(info).requires or ()):  # type: ignore[arg-type]
+        for need in map(Requirement, PathDistribution(info).requires or ()):
             applies = need.marker and any(need.marker.evaluate(device | {"extra": extra}) for extra in extras)
             if applies and canonicalize_name(need.name) not in wheels:
                 yield f"{need.name}{need.specifier}"

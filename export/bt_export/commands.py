@@ -34,13 +34,18 @@ def plan_from(options: Namespace, **others: Any) -> "Plan":
 
 
 def train(options: Namespace) -> None:
+    from bt_export.heads.families import check_groups, usable_heads
     from bt_export.run import Run
     from bt_export.training import trainer
 
     teacher = options.teacher and options.teacher.absolute()
     plan = plan_from(options, validation_fold=options.validation_fold, teacher=teacher, split=options.split)
     folder = options.output or Path("runs", plan.recipe.name)
-    trainer.train(Run.start(folder, plan), options.device)
+    heads, data = usable_heads(plan.recipe, ()), Run(folder, plan).load_data()
+    typed = data.training.allowed.sum(axis=1) == 1
+    for name in heads:  # now, and not after hours of training
+        check_groups(name, data.training.allowed[typed].argmax(axis=1), data.training.groups[typed])
+    trainer.train(Run.start(folder, plan), options.device, data)
     print(f"trained; next: bt-export export {folder}")
 
 

@@ -16,10 +16,9 @@ from bt_export.body import Body
 from bt_export.calibration import calibrated, choose_thresholds, is_right
 from bt_export.data.copies import fingerprints
 from bt_export.data.dataset import Slices
-from bt_export.errors import ExportError
 from bt_export.gate import Evidence
 from bt_export.graphs import check_size
-from bt_export.heads.families import HEADS, fit_head, softmax_head, stored_bytes
+from bt_export.heads.families import fit_head, softmax_head, stored_bytes, usable_heads
 from bt_export.heads.lowering import Head
 from bt_export.recipe import Recipe
 from bt_export.run import Data, Run
@@ -62,7 +61,7 @@ def export(
         estimator = softmax
         if name != "softmax":
             known, labels = training.allowed.sum(axis=1) == 1, training.allowed.argmax(axis=1)
-            if _has_softmax(recipe):  # where a label allows several classes, the network picks among them
+            if recipe.has_softmax:  # where a label allows several classes, the network picks among them
                 known[:], labels = True, np.where(training.allowed, softmax.predict_proba(of_training), -1).argmax(1)
             groups = training.groups.astype(str)
             estimator = fit_head(name, of_training[known], labels[known], groups[known], recipe.head.pca)
@@ -104,18 +103,6 @@ def export(
     return finish.write(graph, info, output)
 
 
-def usable_heads(recipe: Recipe, asked: Sequence[str]) -> Sequence[str]:
-    """The recipe's own, unless others are asked for."""
-    heads = asked or recipe.head.names
-    if list(heads) == ["all"]:
-        return [name for name in HEADS if name != "softmax" or _has_softmax(recipe)]
-    if unknown := set(heads) - set(HEADS):
-        raise ExportError(f"no head {min(unknown)!r}; expected some of: {', '.join(HEADS)}")
-    if "softmax" in heads and not _has_softmax(recipe):
-        raise ExportError("softmax is a trained network's own last layer, without a tap or texture; take another head")
-    return heads
-
-
 def described(recipe: Recipe, classes: tuple[str, ...], background: int | None, head: str, precision: str) -> ModelInfo:
     """With file names but no folders, which may name people or machines."""
     tables = recipe.model_dump(exclude={"options": True, "labels": {"codes"}})
@@ -141,10 +128,6 @@ def parameter_counts(body: Body) -> dict[str, int]:
     statistics = sum(values.numel() for name, values in body.network.named_buffers() if ".running_" in name)
     counts = {"parameters": sum(values.numel() for values in body.network.parameters()), "statistics": statistics}
     return {} if body.settings.tap else counts
-
-
-def _has_softmax(recipe: Recipe) -> bool:
-    return recipe.schedule.epochs > 0 and not (recipe.features.tap or recipe.features.texture)
 
 
 def _announce_size(heads: Sequence[str], rows: int, width: int, pca: int) -> None:

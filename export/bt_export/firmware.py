@@ -67,7 +67,7 @@ def export_firmware(name: str, shape: tuple[int, int], dtype: str, aspect: float
 
 def _frame(seed: int, shape: tuple[int, int], dtype: str) -> NDArray[np.generic]:
     phantom = cv2.resize(head_phantom(seed, lesion=seed % 2 == 0), shape[::-1], interpolation=cv2.INTER_AREA)
-    return (phantom.astype(int) * (1 if dtype == "uint8" else 13)).astype(dtype)
+    return np.asarray(phantom.astype(int) * (1 if dtype == "uint8" else 13), dtype)
 
 
 def _joined(fitting: onnx.ModelProto, model: onnx.ModelProto, info: ModelInfo) -> onnx.ModelProto:

@@ -191,6 +191,11 @@ class Recipe(_Table):
             raise ValueError("schedule.start_scale needs a plain network that pools")
         return self
 
+    @property
+    def has_softmax(self) -> bool:
+        """Whether the network's own last layer is trained, and fits the features."""
+        return self.schedule.epochs > 0 and not (self.features.tap or self.features.texture)
+
     def changed(self, options: Sequence[str] = (), settings: Sequence[str] = ()) -> "Recipe":
         """With named options, and then settings such as "schedule.epochs=3", laid over it."""
         tables = self.model_dump()

@@ -9,9 +9,9 @@ import torch
 
 from bt_export import finish
 from bt_export.body import Body
-from bt_export.export import described, parameter_counts, usable_heads
+from bt_export.export import described, parameter_counts
 from bt_export.graphs import join
-from bt_export.heads.families import fit_head, softmax_head
+from bt_export.heads.families import fit_head, softmax_head, usable_heads
 from bt_export.heads.lowering import Head, lower
 from bt_export.networks import new_network
 from bt_export.precision import convert

@@ -111,8 +111,10 @@ class Classifier:
         chunks = in_chunks(stream, _BATCHES_A_CHUNK * self._batch_size, self.threads)
         first = list(islice(chunks, 2))
         done: Iterable[list[tuple[Scope, Classified | None]]]
-        if len(first) < 2:  # read here; if it is a volume, `run` spreads its slices over the threads
-            done = map(partial(self._work, self.run, 2 * self.engine.streams * self._batch_size), first)
+        if (
+            len(first) < 2 or self.threads == 1
+        ):  # read here; if it is a volume, `run` spreads its slices over the threads
+            done = map(partial(self._work, self.run, 2 * self.engine.streams * self._batch_size), chain(first, chunks))
         else:
             work = partial(self._work, self.engine.run, self._batch_size)
             done = ordered_map(partial(self._workers().submit, work), chain(first, chunks), ahead=4 * self.threads)
@@ -131,7 +133,7 @@ class Classifier:
         pieces = [np.ascontiguousarray(images[start : start + step]) for start in range(0, len(images), step)]
         if len(pieces) == 1:
             return self.engine.run(pieces[0])
-        parts = list(self._workers().map(self.engine.run, pieces))
+        parts = list((self._workers().map if self.threads > 1 else map)(self.engine.run, pieces))
         return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 
     def _workers(self) -> ThreadPoolExecutor:

@@ -50,7 +50,7 @@ FILTERS: dict[str, Callable[[Grey], Grey]] = {
 }
 
 
-def filtered(square: Grey, names: Sequence[str], height: int | None) -> NDArray[np.uint8]:
+def filtered(square: Grey, names: Sequence[str], height: int | None) -> Grey:
     """The graph's input for a fitted slice."""
     image = cv2.resize(square, (len(square), height), interpolation=cv2.INTER_AREA) if height else square
     for name in names:

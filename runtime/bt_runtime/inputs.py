@@ -16,7 +16,7 @@ from bt_runtime.scans.files import File, find_files, is_archive, named_files
 from bt_runtime.scans.reader import read_file
 from bt_runtime.scans.slices import Refusal, Slice, grey_slice
 
-Input = str | os.PathLike[str] | NDArray[Any] | File
+Input = str | os.PathLike[str] | NDArray[Any]
 NO_SCANS = "found no image, DICOM or NIfTI file in it"
 _LEAST_CHUNK, _ARRAY_WEIGHT = 2, 4
 
@@ -41,7 +41,7 @@ class Job(NamedTuple):
         return math.inf if self.file.source.lower().endswith((".nii", ".nii.gz")) else 1
 
 
-def jobs(inputs: Iterable[Input], ignore: Collection[Path] = ()) -> Iterator[Job]:
+def jobs(inputs: Iterable[Input | File], ignore: Collection[Path] = ()) -> Iterator[Job]:
     scope, folder = Scope(-1, None), None
     for number, given in enumerate(inputs):
         if isinstance(given, np.ndarray):
@@ -71,7 +71,7 @@ def in_chunks(stream: Iterator[Job], size: int, workers: int) -> Iterator[list[J
     weight = 0.0
 
     def take(most: float) -> list[Job]:
-        chunk, taken = [], 0.0
+        chunk, taken = list[Job](), 0.0
         while waiting and (taken < most or (len(chunk) < _LEAST_CHUNK and taken < size)):
             chunk.append(waiting.popleft())
             taken += chunk[-1].weight

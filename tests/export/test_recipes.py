@@ -30,7 +30,7 @@ from bt_runtime import Classifier, ModelError
 from bt_runtime.engines import tensorrt_plans
 from bt_runtime.model import load_model
 from tests.export.toys import CLASSES, toy
-from tests.helpers import head, put, run, volume
+from tests.helpers import encoded, head, put, run, volume
 
 SMALL = ["network.size=64", "network.weights=random", "schedule.batch_size=16"]
 # The true backbones, at a small size. Random weights that were never trained give no features to speak of.
@@ -205,3 +205,15 @@ def test_volumes_with_masks_become_labelled_slices(tmp_path):
     assert [row["label"] for row in rows] == (["notumor"] * 3 + ["LGG"] * 2 + ["notumor"] * 5) * 2
     assert [float(rows[3][key]) for key in ("x0", "y0", "x1", "y1")] == [0.5, 0.25, 0.75, 0.375]
     assert load_slices([tmp_path / "out/slices.csv"], Labels(), 32)[1].names == ("HGG", "LGG", "notumor")
+
+
+@pytest.mark.parametrize(
+    ("counts", "said"), [((), "no labelled scans"), ((5,), "at least two"), ((5, 3), "the knn head needs 3")]
+)
+def test_data_that_cannot_work_is_reported_before_training(tmp_path, capsys, counts, said):
+    (tmp_path / "in").mkdir()
+    for label, images in zip(CLASSES, counts, strict=False):
+        for seed in range(images):
+            put(tmp_path / f"in/{label}/{seed}.png", encoded(toy(label, seed)[0]))
+    assert main(["train", "mica", "--data", str(tmp_path / "in"), "--output", str(tmp_path / "run")]) == 2
+    assert (said in capsys.readouterr().err, (tmp_path / "run").exists()) == (True, False)

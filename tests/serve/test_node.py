@@ -145,7 +145,7 @@ def test_sending_waits_for_the_pacs_under_the_same_uids_and_only_then_deletes(se
     service.store(put(tmp_path / "late.dcm", dicom_bytes(mr_slice(stack(".")[0], 6))))
     until(lambda: len(archive.reports()) == 2)
     (result,) = records(spool)[0]["results"]
-    assert (result["status"], "6 earlier files were deleted" in result["reason"]) == ("uncertain", True)
+    assert (result["status"], "6 earlier files are gone" in result["reason"]) == ("uncertain", True)
 
 
 def test_what_keeps_failing_is_set_aside_and_the_rest_goes_on(serve, pacs, tmp_path):
@@ -158,7 +158,7 @@ def test_what_keeps_failing_is_set_aside_and_the_rest_goes_on(serve, pacs, tmp_p
     assert ("none of it can be read" in reasons[0], "status 0xc000" in reasons[1]) == (True, True)
     assert len(list(spool.glob("failed/*/*/images/*"))) == 2
     assert service.log.count("set aside") == 2
-    service.store(write_series(tmp_path / "good", stack(), SeriesInstanceUID="1.2.6"))
+    service.store(tmp_path / "refused")  # sent again, once the PACS has been mended
     until(archive.reports)
 
 

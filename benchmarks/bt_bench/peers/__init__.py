@@ -59,7 +59,8 @@ def measure(
 
 
 def _benchmark_app(name: str, info: ModelInfo, seconds: float, threads: int | None) -> Record:
-    settings = f"-hint throughput -infer_precision f32 -t {max(1, round(seconds))} -shape [1,{info.input_shape[0]},{info.input_size}]"
+    rows, columns = info.input_shape
+    settings = f"-hint throughput -infer_precision f32 -t {max(1, round(seconds))} -shape [1,{rows},{columns}]"
     command = [sys.executable, "-c", _APP, "-m", str(bt_models.shipped().get(name, name)), *settings.split()]
     done = subprocess.run(command + ["-nthreads", str(threads)] * bool(threads), capture_output=True, text=True)
     if found := re.search(r"Throughput:\s*([\d.]+) FPS", done.stdout):

@@ -20,7 +20,7 @@ _BITS, _NEAR_BITS = 256, 38  # a correlation of 0.95 changes 26 bits on average,
 class Pairs(NamedTuple):
     first: NDArray[np.int64]
     second: NDArray[np.int64]  # always the later one
-    likeness: NDArray[np.float32]
+    likeness: NDArray[Any]
     mirrored: NDArray[np.bool_]
 
 

@@ -40,7 +40,7 @@ def audit(sources: Sequence[Path], output: Path) -> dict[str, Any]:
     slices = slices[slices.holds_brain == 1]
     files, given = (np.unique(column.astype(str), return_inverse=True)[1] for column in (slices.sources, slices.groups))
     is_loose, is_test = slices.groups == "", slices.published == "test"
-    clusters = np.unique(np.where(is_loose, -1 - np.arange(len(slices)), given), return_inverse=True)[1]
+    clusters: NDArray[Any] = np.unique(np.where(is_loose, -1 - np.arange(len(slices)), given), return_inverse=True)[1]
     partners = {kind: np.full(len(slices), -1) for kind in FINDINGS}
     for first, second, likeness, mirrored in similar_pairs(slices.images):
         is_copy = (likeness >= COPY) & (files[first] != files[second])

@@ -76,8 +76,8 @@ def by_class(answers: Answers, bootstrap: Bootstrap) -> dict[str, Any]:
     info, typed, said = answers.info, answers.typed, answers.said
     found, resampled = {}, []
     for index, name in enumerate(info.classes):
-        columns = (values[:, index] for values in (answers.allowed, said, answers.probabilities))
-        found[name], measures = _one_against_rest(*columns, ~said[:, index], typed, bootstrap)
+        truth, yes, score = (values[:, index] for values in (answers.allowed, said, answers.probabilities))
+        found[name], measures = _one_against_rest(truth, yes, score, ~yes, typed, bootstrap)
         resampled += [measures] * bool(answers.allowed[typed, index].any())
     macro = {key: estimate(_mean([one[key] for one in resampled])) for key in (resampled[0] if resampled else ())}
     lesion = None

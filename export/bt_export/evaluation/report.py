@@ -154,7 +154,8 @@ def _inside(
     examples = []
     for row in (boxed or order)[:_EXAMPLES]:
         heat = explainer.heat(cases[row].model_input(model.info), labels[row])
-        examples.append((charts.picture(*cases[row].fitted(explain.SIDE), heat), model.info.classes[labels[row]]))
+        grey, box = cases[row].fitted(explain.SIDE)
+        examples.append((charts.picture(grey, box, heat), model.info.classes[labels[row]]))
     return record | {"exact": explainer.is_exact}, drawn | {"explanations": examples}
 
 

@@ -1,7 +1,7 @@
 """The heads that `bt-export export --head` offers: an estimator and the grid that is searched for it."""
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from importlib import import_module
 from typing import Any, NamedTuple
 
@@ -19,6 +19,7 @@ from sklearn.svm import SVC
 from sklearn.tree import DecisionTreeClassifier
 
 from bt_export.errors import ExportError
+from bt_export.recipe import Recipe
 from bt_runtime.errors import missing_extra
 
 _FOLDS = 3
@@ -59,6 +60,18 @@ _STACKED = ("forest", "xgboost", "lightgbm", "svm")
 HEADS = ("softmax", *FAMILIES, "stack")
 
 
+def usable_heads(recipe: Recipe, asked: Sequence[str]) -> Sequence[str]:
+    """The recipe's own, unless others are asked for."""
+    heads = asked or recipe.head.names
+    if list(heads) == ["all"]:
+        return [name for name in HEADS if name != "softmax" or recipe.has_softmax]
+    if unknown := set(heads) - set(HEADS):
+        raise ExportError(f"no head {min(unknown)!r}; expected some of: {', '.join(HEADS)}")
+    if "softmax" in heads and not recipe.has_softmax:
+        raise ExportError("softmax is a trained network's own last layer, without a tap or texture; take another head")
+    return heads
+
+
 def softmax_head(weight: NDArray[Any], bias: NDArray[Any]) -> Any:
     """The network's own last layer, as an estimator."""
     estimator = LogisticRegression()
@@ -83,9 +96,7 @@ def fit_head(name: str, features: NDArray[Any], labels: NDArray[Any], groups: ND
     # Exact copies would tie as neighbours, and count twice everywhere else.
     rows = sorted({hashlib.sha1(row.tobytes()).digest(): n for n, row in reversed(list(enumerate(features)))}.values())
     features, labels, groups = features[rows], labels[rows], groups[rows]
-    fewest = min(len(set(groups[labels == label])) for label in set(labels))
-    if fewest < _FOLDS:
-        raise ExportError(f"a class has {fewest} training groups, but the {name} head needs {_FOLDS}; use softmax")
+    check_groups(name, labels, groups)
     splits = list(StratifiedGroupKFold(_FOLDS).split(features, labels, groups))
     if name == "stack":
         members = [(member, _searched(member, features, labels, splits)) for member in _STACKED]
@@ -94,6 +105,12 @@ def fit_head(name: str, features: NDArray[Any], labels: NDArray[Any], groups: ND
     if not hasattr(best, "predict_proba"):
         best = CalibratedClassifierCV(best, cv=splits, ensemble=False)
     return best.fit(features, labels)
+
+
+def check_groups(name: str, labels: NDArray[Any], groups: NDArray[Any]) -> None:
+    fewest = min(len(set(groups[labels == label])) for label in set(labels))
+    if name != "softmax" and fewest < _FOLDS:
+        raise ExportError(f"a class has {fewest} training groups, but the {name} head needs {_FOLDS}; use softmax")
 
 
 def _searched(name: str, features: NDArray[Any], labels: NDArray[Any], splits: Splits) -> Any:

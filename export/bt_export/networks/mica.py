@@ -36,7 +36,7 @@ class _Block(nn.Module):
             split = values.permute(0, 2, 3, 1).reshape(batch, rows // 2, 2, columns // 2, 2, channels).transpose(2, 3)
             grids = split.flatten(3).float().permute(0, 3, 1, 2)
             done = torch.conv2d(grids, layer.weight.repeat(4, 1, 1, 1), layer.bias.repeat(4), 1, 1, 1, 4 * channels)
-        woven = done.to(values.dtype).permute(0, 2, 3, 1).unflatten(3, (2, 2, channels)).transpose(2, 3)
+        woven: Tensor = done.to(values.dtype).permute(0, 2, 3, 1).unflatten(3, (2, 2, channels)).transpose(2, 3)
         return woven.reshape(batch, rows, columns, channels).permute(0, 3, 1, 2)
 
 

@@ -29,4 +29,5 @@ class Views(nn.Module):
 
     def forward(self, levels: Tensor) -> Tensor:
         corners = levels.flatten(1).index_select(1, self.places.flatten()).unflatten(1, (4, -1))
-        return ((corners * self.weights).sum(1) + 0.5).floor().clamp(max=255).reshape(-1, *self.shape)
+        mixed: Tensor = (corners * self.weights).sum(1)
+        return (mixed + 0.5).floor().clamp(max=255).reshape(-1, *self.shape)

@@ -55,7 +55,7 @@ def train_denoisers(data: Data, gamma: float, folder: Path, steps: int, bfloat16
         optimisers[name].zero_grad()
         for group in optimisers[name].param_groups:
             group["lr"] = rate
-        (functional.mse_loss(found, wanted) * 1000).backward()  # type: ignore[no-untyped-call]
+        (functional.mse_loss(found, wanted) * 1000).backward()
         optimisers[name].step()
         return found.detach()
 
@@ -101,6 +101,6 @@ def _patches(rng: Generator, images: NDArray[np.uint8], gamma: float) -> tuple[T
     """Noisy patches, and their noise."""
     corners = (rng.triangular(0, 0.5, 1, (_BATCH, 2)) * (images.shape[1] - _PATCH)).astype(int)
     cut = [images[rng.integers(len(images)), y : y + _PATCH, x : x + _PATCH] for y, x in corners]
-    clean = (np.array([np.rot90(patch, rng.integers(4)) for patch in cut])[:, None] / 255) ** gamma
+    clean = (np.array([np.rot90(patch, int(rng.integers(4))) for patch in cut])[:, None] / 255) ** gamma
     noisy = (clean + rng.standard_normal(clean.shape) * rng.uniform(0, _MOST_NOISE, (_BATCH, 1, 1, 1))).clip(0, 1)
     return torch.tensor(noisy).float(), torch.tensor(noisy - clean).float()

@@ -43,7 +43,7 @@ def bend(rng: Generator, image: Image, box: Box) -> tuple[Image, Box]:
     if not np.isnan(box[0]):
         x, y = np.clip((box[:2] + box[2:]) / 2 * side, 0, side - 1).astype(int)
         box = box - np.tile(shifts[y, x], 2) / side
-    return cv2.remap(image, shifts, None, cv2.INTER_LINEAR | cv2.WARP_RELATIVE_MAP), box  # type: ignore[call-overload]
+    return cv2.remap(image, shifts, None, cv2.INTER_LINEAR | cv2.WARP_RELATIVE_MAP), box
 
 
 def vary_light(rng: Generator, image: Image, settings: Augmentation) -> Image:
@@ -78,7 +78,7 @@ def vary_scanner(rng: Generator, image: Image, chance: float) -> NDArray[np.uint
 
 def rician(rng: Generator, image: Image, deviation: float) -> Image:
     noise = rng.standard_normal((2, *image.shape), np.float32) * deviation
-    return cv2.magnitude(image + noise[0], noise[1])
+    return np.asarray(cv2.magnitude(image + noise[0], noise[1]))
 
 
 def compressed(grey: NDArray[np.uint8], quality: int) -> NDArray[np.uint8]:

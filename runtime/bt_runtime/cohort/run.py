@@ -20,8 +20,7 @@ Answered = tuple[int, list[Result]]
 
 _FILES_A_TASK = 128
 _TIMEOUT_SECONDS = 15
-_on_this_worker: dict[tuple[str, Choice], Classifier] = {}
-_LOADING = threading.Lock()
+_of_this_thread = threading.local()
 
 
 def here(classifier: Classifier, units: Numbered, tally: Tally | None = None, folder: str = "") -> Iterator[Answered]:
@@ -66,9 +65,6 @@ def _tasks(units: Numbered) -> Iterator[list[tuple[int, Unit]]]:
 
 
 def _task(choice: Choice, model: Model, folder: str, units: Numbered) -> list[Answered]:
-    with _LOADING:
-        if (key := (model.checksum, choice)) not in _on_this_worker:
-            _on_this_worker.clear()
-            _on_this_worker[key] = choice.open(model)
-        classifier = _on_this_worker[key]
-    return list(here(classifier, units, folder=folder))
+    if getattr(_of_this_thread, "key", None) != (key := (model.checksum, choice)):
+        _of_this_thread.classifier, _of_this_thread.key = choice.open(model), key
+    return list(here(_of_this_thread.classifier, units, folder=folder))

@@ -4,7 +4,6 @@ import os
 import re
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from pathlib import Path
 
 import cv2
@@ -27,7 +26,9 @@ def with_overlays(results: Iterable[Result], folder: Path, threads: int) -> Iter
 
     def saved() -> Iterator[Result]:
         with ThreadPoolExecutor(threads) as pool:
-            yield from ordered_map(partial(pool.submit, _save, folder), enumerate(results, 1), ahead=4 * threads)
+            yield from ordered_map(
+                lambda one: pool.submit(_save, folder, one), enumerate(results, 1), ahead=4 * threads
+            )
 
     return saved()
 

@@ -4,12 +4,13 @@ import asyncio
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
-from bt_runtime.inputs import Input, Job, Scope, jobs
+from bt_runtime.inputs import Job, Scope, jobs
 from bt_runtime.results import Result
+from bt_runtime.scans.files import File
 from bt_runtime.serve import metrics
 from bt_runtime.serve.live import LiveModel
 
-_Request = tuple[Sequence[Input], "asyncio.Future[list[Result]]"]
+_Request = tuple[Sequence[File], "asyncio.Future[list[Result]]"]
 
 
 class Batcher:
@@ -20,7 +21,7 @@ class Batcher:
         self._queue: asyncio.Queue[_Request] = asyncio.Queue()  # bounded by whoever admits the requests
         self._thread = ThreadPoolExecutor(1, "bt-batcher")
 
-    async def classify(self, files: Sequence[Input]) -> list[Result]:
+    async def classify(self, files: Sequence[File]) -> list[Result]:
         future: asyncio.Future[list[Result]] = asyncio.get_running_loop().create_future()
         self._queue.put_nowait((files, future))
         return await future
@@ -41,7 +42,7 @@ class Batcher:
                     if not future.done():
                         future.set_result(results)
 
-    def _together(self, requests: list[Sequence[Input]]) -> list[list[Result]]:
+    def _together(self, requests: list[Sequence[File]]) -> list[list[Result]]:
         """Each request is a scope of its own, so two clients' slices never join into one series."""
         work = []
         for number, files in enumerate(requests):

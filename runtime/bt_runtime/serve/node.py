@@ -56,10 +56,8 @@ def listen(config: Config, spool: Spool) -> Any:
         return STATUSES[outcome]
 
     def on_rejected(event: Event) -> None:
-        log.warning(
-            "refused a call from %r: its title is not allowed, or too many are open",
-            event.assoc.requestor.primitive.calling_ae_title,
-        )  # type: ignore[union-attr]
+        request = event.assoc.requestor.primitive
+        log.warning("refused %r: not an allowed title, or too many calls", request and request.calling_ae_title)
 
     handlers: Any = [(evt.EVT_C_STORE, on_store), (evt.EVT_REJECTED, on_rejected)]
     address, context = (config.bind, config.dicom_port or 0), config.tls(listening=True, checks_callers=True)

@@ -152,7 +152,7 @@ def _capture(
         **_equipment(info, edition, "key slices"),
     )
     if not (place and place.plane):
-        capture.PatientOrientation = None
+        capture.PatientOrientation = []
     capture.BodyPartExamined, capture.BurnedInAnnotation, capture.ImageComments = "HEAD", "YES", NOTICE
     capture.SourceImageSequence = [link := Dataset()]
     link.ReferencedSOPClassUID, link.ReferencedSOPInstanceUID = source.SOPClassUID, source.SOPInstanceUID
@@ -187,7 +187,10 @@ def _short(text: str) -> str:
 def _stub(references: dict[str, Any]) -> Dataset:
     """Evidence for highdicom, which would refuse the missing and misspelled tags of a real image."""
     dataset = Dataset()
-    dataset.update(dict.fromkeys(set(_COPIED) - {"IssuerOfPatientID", "StudyDescription"}) | references)
+    for keyword, value in (
+        dict.fromkeys(set(_COPIED) - {"IssuerOfPatientID", "StudyDescription"}) | references
+    ).items():
+        setattr(dataset, keyword, value)
     return dataset
 
 

@@ -38,7 +38,9 @@ class Sender:
             return
         title, host, port = self._peer
         try:
-            association = self._entity.associate(host, port, ae_title=title, tls_args=self._tls and (self._tls, host))
+            association = self._entity.associate(
+                host, port, ae_title=title, tls_args=(self._tls, host) if self._tls else None
+            )
         except OSError:  # its name doesn't resolve
             outcomes = {"unreachable"}
         else:

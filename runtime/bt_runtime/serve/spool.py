@@ -96,7 +96,7 @@ class Spool:
                 added = len(data)
         finally:
             with self._lock:
-                self._writing -= {key: 1}  # type: ignore[arg-type]
+                self._writing -= {key: 1}
                 self._arrived[key], self.used_bytes = time.monotonic(), self.used_bytes + added
 
     def quiet(self, seconds: float) -> dict[str, float]:
@@ -125,7 +125,13 @@ class Spool:
 
     def commit(self, key: str, record: dict[str, Any]) -> None:
         write(self.results / f"{key}.json", json.dumps(record).encode())
+        self.forget_attempts(key)
+
+    def forget_attempts(self, key: str) -> None:
         (self.series / key / "attempts").unlink(missing_ok=True)
+
+    def images_set_aside(self, key: str) -> set[str]:
+        return {path.name for path in self.failed.glob(f"{key}-*/{key}/images/*")}
 
     def waiting(self, key: str = "") -> list[Path]:
         return sorted(self.outbox.glob(f"{key}*.dcm"))
@@ -147,7 +153,7 @@ class Spool:
                 del self._arrived[key]
 
     def set_aside(self, key: str, reason: str) -> Path | None:
-        """With its unsent results. None if a slice is arriving just now."""
+        """With its results, so that it counts as new if it comes again. None if a slice is arriving just now."""
         with self._lock:
             if key in self._writing:
                 return None
@@ -156,9 +162,9 @@ class Spool:
             (target / "reason.txt").write_text(reason + "\n", errors="backslashreplace")
             if self._arrived.pop(key, None) is not None:
                 self.used_bytes -= _size(self.series / key)
-                (self.series / key / "attempts").unlink(missing_ok=True)
+                self.forget_attempts(key)
                 (self.series / key).rename(target / key)
-            for path in self.waiting(key):
+            for path in (*self.waiting(key), *self.results.glob(f"{key}.json")):
                 path.rename(target / path.name)
             return target
 

@@ -57,7 +57,10 @@ class _Upload:
             if (parts := parts + 1) > _MAX_PARTS:
                 raise _Refused(413, f"the request has over {_MAX_PARTS} parts; send a zip")
             if isinstance(part, BodyPartReader) and part.filename is not None:
-                found += files_in_stream(f"upload/{parts}/{part.filename}", await self._saved(part.read_chunk))
+                name = part.filename.replace(
+                    "/", "_"
+                )  # all in one folder, where a damaged file casts doubt on a series
+                found += files_in_stream(f"upload/{parts}-{name}", await self._saved(part.read_chunk))
         if not found:
             raise _Refused(400, "the form holds no file")
         return found
@@ -105,7 +108,7 @@ class _Routes:
         self._admitted += 1
         try:
             with contextlib.ExitStack() as stack:
-                upload = _Upload(config.max_upload_mb * 1e6, config.spool and str(config.spool), stack)
+                upload = _Upload(config.max_upload_mb * 1e6, str(config.spool) if config.spool else None, stack)
                 try:
                     files = await upload.files(request)
                 except _Refused as refusal:

@@ -53,6 +53,9 @@ class Worker:
                 return self._set_aside(key, f"the service stopped while classifying it, {MAX_ATTEMPTS} times")
             try:
                 spool.commit(key, self._classify(key, images, record, self._model.current))
+            except OSError:
+                spool.forget_attempts(key)
+                raise
             except ScanError as error:
                 return self._set_aside(key, str(error))
             except Exception as error:  # its message may quote a tag, so it stays out of the log
@@ -70,10 +73,8 @@ class Worker:
         results, names = list(model.classifier.predict_many(images)), [path.name for path in images]
         if all(result.status == "error" for result in results):
             raise ScanError(f"none of it can be read: {results[0].reason}")
-        if deleted := len(set(earlier["images"]) - set(names)):
-            results = [
-                _doubted(one, f"the series is incomplete: {deleted} earlier files were deleted") for one in results
-            ]
+        if deleted := len({*earlier["images"], *self._spool.images_set_aside(key)} - set(names)):
+            results = [_doubted(one, f"the series is incomplete: {deleted} earlier files are gone") for one in results]
         revision, references = earlier["revision"] + 1, []
         received = datetime.fromtimestamp(max(path.stat().st_mtime for path in images))
         for part, result in enumerate(results):
