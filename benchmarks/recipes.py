@@ -18,9 +18,10 @@ class Trial(NamedTuple):
 
 
 _HEADS = {name: f"--head {name}" for name in ("knn", "softmax", "svm", "forest")}
+_LATE_TAP = "--option efficientnet-273 --option svm --set features.pooling=mean"
 TRIALS = {
     "mica": Trial("nickparvar", "--option short", _HEADS),
-    "gamma-glcm": Trial("nickparvar", "--option short --option slim", {"stack": ""}, 2100),
+    "gamma-glcm": Trial("nickparvar", "--option short --option slim", {"stack": "", "tap-273": _LATE_TAP}, 2100),
     "xcepfusion": Trial("br35h", "--option stand-in", {"logistic": ""}),
     "squeezed-eff": Trial("nickparvar", "--option short --option stand-in", {"softmax": "", "tta": "--option tta"}),
     "vbm-cnn": Trial("navoneel", "--option short", {"softmax": ""}),

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from sklearn.linear_model import LogisticRegression
 from sklearn.preprocessing import StandardScaler
 from torch import Tensor, nn
-from tqdm import tqdm
+from tqdm import trange
 
 from bt_export.errors import RecipeError
 from bt_export.graphs import blank_images, from_torch
@@ -22,7 +22,7 @@ from bt_export.steps.views import VIEWS, Views
 from bt_runtime.model import BRAIN_SCORE, FEATURES, TUMOUR_MAP
 
 _BRAIN_FEATURES = 2048  # more than this are averaged in runs, for the brain score
-_BATCH = 8
+_BATCH = 2  # more would leave the cache
 
 
 class _Tapped(Exception):
@@ -65,9 +65,13 @@ class Body(nn.Module):
 
     @torch.no_grad()
     def infer(self, images: NDArray[np.uint8]) -> dict[str, NDArray[Any]]:
-        batches = tqdm(torch.from_numpy(images).split(_BATCH), "features", disable=None, leave=False, delay=2)
-        columns = zip(*map(self, batches), strict=True)
-        return {name: torch.cat(column).numpy() for name, column in zip(self.names, columns, strict=True)}
+        found: dict[str, NDArray[Any]] = {}  # filled in place: small pieces among the large ones would pin the heap
+        for start in trange(0, len(images), _BATCH, desc="features", disable=None, leave=False, delay=2):
+            for name, values in zip(self.names, self(torch.from_numpy(images[start : start + _BATCH])), strict=True):
+                if not start:
+                    found[name] = np.empty((len(images), *values.shape[1:]), np.float32)
+                found[name][start : start + _BATCH] = values.numpy()
+        return found
 
     def fit_brain_score(self, brains: NDArray[np.uint8], outliers: NDArray[np.uint8]) -> None:
         """For a network that was not taught to reject: a logistic regression on its features."""

@@ -77,7 +77,9 @@ def export(
     chosen = max(accuracies, key=accuracies.__getitem__)
 
     def refit(lowered: onnx.ModelProto) -> Head:
-        return fitted(chosen, *(run_exactly(lowered, part.images)[FEATURES] for part in (training, validation)))
+        return fitted(
+            chosen, *(run_exactly(lowered, part.images, fused=True)[FEATURES] for part in (training, validation))
+        )
 
     info = described(recipe, data.classes, data.background, chosen, precision)
     evidence = Evidence(rng.permutation(training.images)[:_CALIBRATION_IMAGES], validation.images, validation.allowed)

@@ -34,13 +34,15 @@ def on_engines(graph: onnx.ModelProto, info: ModelInfo, images: NDArray[np.uint8
     return {name: classifier.run(images) for name, classifier in classifiers(stamped(graph, info)).items()}
 
 
-def run_exactly(graph: onnx.ModelProto, images: NDArray[np.uint8]) -> Outputs:
-    """Without fusing, INT8 is worked out in floats, which no CPU saturates."""
+def run_exactly(graph: onnx.ModelProto, images: NDArray[np.uint8], fused: bool = False) -> Outputs:
+    """Without fusing, INT8 is worked out in floats, which no CPU saturates. With it, it is as the runtime has it."""
     options = onnxruntime.SessionOptions()
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    if not fused:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.log_severity_level = 3
     session = onnxruntime.InferenceSession(graph.SerializeToString(), options, providers=["CPUExecutionProvider"])
-    parts = [session.run(None, {INPUT: images[start : start + 16]}) for start in range(0, len(images), 16)]
+    parts = [session.run(None, {INPUT: images[start : start + 4]}) for start in range(0, len(images), 4)]
     return {out.name: np.concatenate(c) for out, c in zip(session.get_outputs(), zip(*parts, strict=True), strict=True)}
 
 

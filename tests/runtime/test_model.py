@@ -46,7 +46,7 @@ def flipped(at):
         (GOOD.data[:100_000], "damaged"),
         (flipped(len(GOOD.data) // 2), "damaged"),
         (edited(lambda model: model.ClearField("metadata_props")), "without bt-edge's metadata"),
-        (with_info(format_version=2), "format 3.*upgrade"),
+        (with_info(format_version=3), "format 3.*upgrade"),
         (with_info(classes=["a", "b", "c", "d"]), "checksum"),
     ],
     ids=range(7),

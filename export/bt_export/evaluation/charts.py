@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from sklearn.decomposition import PCA
 from sklearn.manifold import TSNE
 from sklearn.metrics import precision_recall_curve, roc_curve
+from threadpoolctl import threadpool_limits
 
 from bt_export.evaluation.metrics import Answers
 from bt_export.evaluation.robustness import DAMAGES
@@ -115,18 +116,22 @@ def robustness(tables: dict[str, list[dict[str, Any]]]) -> Figure:
     return figure
 
 
+def reduced(features: NDArray[Any]) -> NDArray[Any]:
+    return np.asarray(PCA(min(30, *features.shape), random_state=0).fit_transform(features))
+
+
 @_chart
 def embeddings(features: NDArray[Any], labels: Sequence[str]) -> Figure:
     from umap import UMAP  # slow to import, as it compiles
 
-    reduced = PCA(min(30, *features.shape), random_state=0).fit_transform(features)
     methods = {
         "t-SNE": TSNE(perplexity=min(30, len(labels) / 4), random_state=0),
         "UMAP": UMAP(init="pca", random_state=0, n_jobs=1),
     }
     figure, panels = _panels([(name, "", "") for name in methods], width=4)
     for panel, method in zip(panels, methods.values(), strict=True):
-        places = method.fit_transform(reduced)
+        with threadpool_limits(1):
+            places = method.fit_transform(features)
         for name in sorted(set(labels)):
             panel.plot(*places[np.array(labels) == name].T.round(2), ".", markersize=4, label=_name(name))
         panel.set(xticks=[], yticks=[])

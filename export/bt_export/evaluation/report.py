@@ -9,6 +9,7 @@ from typing import Any
 
 import jinja2
 import numpy as np
+from joblib.externals.loky import get_reusable_executor
 from numpy.typing import NDArray
 
 from bt_export.data.copies import have_fingerprint
@@ -20,6 +21,7 @@ from bt_export.evaluation.robustness import robustness
 from bt_export.evaluation.statistics import Bootstrap, friedman, paired
 from bt_runtime import Classifier, Result
 from bt_runtime.atomic import atomic_write
+from bt_runtime.engines.base import Outputs
 from bt_runtime.formats import printable
 from bt_runtime.model import FEATURES, Model, load_model
 
@@ -44,6 +46,18 @@ def evaluate(
     groups = np.array([case.group for case in cases])
     bootstrap, order = Bootstrap(groups), np.random.default_rng(0).permutation(len(cases))
 
+    sample = [cases[row] for row in order[:_FOR_EMBEDDINGS]]
+    outputs = (
+        [] if quick else [one.run(np.array([case.model_input(one.info) for case in sample])) for one in classifiers]
+    )
+    # UMAP compiles for half a minute and then takes one core, so it runs beside the rest.
+    embeddings = [
+        get_reusable_executor(1).submit(
+            charts.embeddings, charts.reduced(one[FEATURES]), [c.entry.label for c in sample]
+        )
+        for one in outputs
+        if len(sample) >= charts.LEAST_TO_EMBED
+    ]
     records, pictures, answers = {}, {}, {}
     for index, ((name, model), classifier) in enumerate(zip(models.items(), classifiers, strict=True)):
         results = [case.results[index] for case in cases]
@@ -57,8 +71,9 @@ def evaluate(
             "mistakes": [charts.picture(*cases[row].fitted(_PICTURE_SIDE)) for row in worst],
         }
         if not quick:
-            records[name]["explanation"], drawn = _inside(model, classifier, found, cases, order)
-            pictures[name] |= drawn
+            records[name]["explanation"], pictures[name]["explanations"] = _explained(
+                model, outputs[index], found, cases, order
+            )
 
     labels = Counter(case.entry.label for case in cases)
     facts = {"sources": list(map(str, data)), "selection": selection, "cases": len(cases), "groups": len(set(groups))}
@@ -78,6 +93,8 @@ def evaluate(
         infos = {name: model.info for name, model in models.items()}
         report["fidelity"] = fidelity([cases[row] for row in order[:_FOR_FIDELITY]], infos)
         shared["robustness"] = charts.robustness(report["robustness"])
+    for name, embedding in zip(models, embeddings, strict=False):
+        pictures[name]["embeddings"] = embedding.result()
     _write(report, pictures, shared, output)
     return report
 
@@ -134,20 +151,16 @@ def _comparison(answers: dict[str, Answers], groups: NDArray[Any], bootstrap: Bo
     return {"pairs": pairs, "friedman": friedman(list(answers), by_group)}
 
 
-def _inside(
-    model: Model, classifier: Classifier, answers: Answers, cases: Sequence[Case], order: NDArray[Any]
-) -> tuple[Record, Record]:
-    """The explanations' scores, and pictures of them and of the features."""
+def _explained(
+    model: Model, outputs: Outputs, answers: Answers, cases: Sequence[Case], order: NDArray[Any]
+) -> tuple[Record, list[tuple[str, str]]]:
+    """The explanations' scores, and some of them as pictures with their classes."""
     from bt_export.evaluation import explain
 
-    sample = [cases[row] for row in order[:_FOR_EMBEDDINGS]]
-    outputs, drawn = classifier.run(np.array([case.model_input(model.info) for case in sample])), {}
-    if len(sample) >= charts.LEAST_TO_EMBED:
-        drawn["embeddings"] = charts.embeddings(outputs[FEATURES], [case.entry.label for case in sample])
     try:
         explainer = explain.Explainer(model, outputs)
     except ExportError as error:
-        return {"missing": str(error)}, drawn
+        return {"missing": str(error)}, []
     labels = np.where(answers.allowed, answers.probabilities + 1, 0).argmax(axis=1)  # the true class
     boxed = [row for row in order if cases[row].entry.box][:_FOR_BOXES]
     record = explain.against_boxes(explainer, [cases[row] for row in boxed], labels[boxed].tolist()) if boxed else {}
@@ -156,7 +169,7 @@ def _inside(
         heat = explainer.heat(cases[row].model_input(model.info), labels[row])
         grey, box = cases[row].fitted(explain.SIDE)
         examples.append((charts.picture(grey, box, heat), model.info.classes[labels[row]]))
-    return record | {"exact": explainer.is_exact}, drawn | {"explanations": examples}
+    return record | {"exact": explainer.is_exact}, examples
 
 
 def _write(report: Record, pictures: Record, shared: Record, output: Path) -> None:

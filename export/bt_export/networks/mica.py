@@ -54,6 +54,8 @@ class Mica(nn.Module):
     def forward_features(self, grey: Tensor) -> Tensor:
         """The paper's three input channels are equal, so one channel meets the sum of their weights."""
         first = functional.conv2d(grey, self.stem.weight.sum(1, keepdim=True), self.stem.bias, padding=1)
-        if self.training:  # one input channel leaves the layout open, and the other one is far slower
+        if (
+            not torch.compiler.is_exporting()
+        ):  # one input channel leaves the layout open, and the other one is far slower
             first = first.contiguous(memory_format=torch.channels_last)
         return self.layers(first)  # type: ignore[no-any-return]

@@ -94,7 +94,9 @@ def train(run: Run, device_name: str = "auto", data: Data | None = None) -> None
 def _validate(network: Net, slices: Slices, device: torch.device) -> dict[str, float]:
     slices = slices[slices.scored()]
     batches, head = torch.from_numpy(slices.images).split(8), network.linear_head()
-    logits = torch.cat([functional.linear(network(batch.to(device)).features, *head).cpu() for batch in batches])
+    logits = torch.empty(slices.allowed.shape)
+    for batch, its_logits in zip(batches, logits.split(8), strict=True):
+        its_logits[:] = functional.linear(network(batch.to(device)).features, *head)
     allowed = torch.from_numpy(slices.allowed)
     return {
         "validation_loss": label_loss(logits, allowed).mean().item(),
