@@ -21,7 +21,7 @@ ROOT = Path(__file__).parents[1]
 AXIAL, CORONAL, SAGITTAL = [1, 0, 0, 0, 1, 0], [1, 0, 0, 0, 0, -1], [0, 1, 0, 0, 0, -1]
 SERIES_UID = "1.2.826.0.1.3680043.8.498.1"
 # Phantoms that the model is sure of. On a doubtful slice, INT8 rounding alone moves probabilities by more than 0.02.
-CLEAR_SEEDS = (1, 2, 5, 7, 9, 11, 12)
+CLEAR_SEEDS = (1, 2, 3, 7, 9, 12, 14)
 
 
 @cache
