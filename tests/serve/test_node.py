@@ -16,7 +16,9 @@ from pydicom import uid
 from pynetdicom import AE
 
 from bt_runtime.errors import BtError
-from bt_runtime.serve.spool import Spool
+from bt_runtime.serve.config import Config
+from bt_runtime.serve.spool import Spool, digest
+from bt_runtime.serve.worker import MAX_ATTEMPTS, Worker
 from tests.helpers import ROOT, SERIES_UID, deep, dicom_bytes, encoded, head, mr_slice, put, run, stack, write_series
 from tests.runtime.test_dicom import compress
 from tests.serve.peers import fetch, free_port, is_open, records, tool, until
@@ -285,3 +287,15 @@ def test_tls_for_both_and_a_token(serve, pacs, tmp_path):
 def test_unsafe_and_wrong_settings_are_refused(tmp_path, toml, said):
     done = run("bt", "serve", "--config", put(tmp_path / "c.toml", toml.encode()), cwd=tmp_path, timeout=60)
     assert (done.returncode, said in done.stderr) == (2, True), done.stderr
+
+
+def test_a_series_that_keeps_stopping_the_service_waits_longer_and_is_then_set_aside(tmp_path, monkeypatch):
+    spool, now = Spool(tmp_path / "spool", 1e9), time.monotonic()
+    spool.store("1.2", b"any")
+    for _ in range(MAX_ATTEMPTS):
+        spool.count_attempt(digest("1.2"))
+    worker = Worker(Config(dicom_port=0, spool=spool.root, quiet_seconds=0), spool, None)
+    assert list(worker.step()) == []
+    monkeypatch.setattr(time, "monotonic", lambda: now + 99)
+    list(worker.step())
+    assert "stopped while classifying" in next(spool.failed.glob("*/reason.txt")).read_text()

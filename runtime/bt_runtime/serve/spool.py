@@ -117,6 +117,10 @@ class Spool:
         path = self.results / f"{key}.json"
         return dict(json.loads(path.read_bytes())) if path.exists() else {"revision": 0, "images": [], "reports": []}
 
+    def attempts(self, key: str) -> int:
+        path = self.series / key / "attempts"
+        return path.stat().st_size if path.exists() else 0
+
     def count_attempt(self, key: str) -> int:
         """On disk and in advance, so that a series that kills the process is counted too."""
         with (self.series / key / "attempts").open("ab", buffering=0) as stream:

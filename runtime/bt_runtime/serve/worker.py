@@ -25,12 +25,16 @@ _DISK_RETRY_SECONDS = 10
 class Worker:
     def __init__(self, config: Config, spool: Spool, model: LiveModel) -> None:
         self._config, self._spool, self._model = config, spool, model
-        self._resting: dict[str, tuple[float, float]] = {}  # for a series: its last arrival, and when to look again
+        # For a series: its last arrival, and when to look again. One that was cut off waits longer each time, so that
+        # the others get their turn, and a run of unrelated restarts doesn't use up its attempts.
+        interrupted = ((key, at, tried) for key, at in spool.quiet(0).items() if (tried := spool.attempts(key)))
+        self._resting = {key: (at, time.monotonic() + 2.0**tried) for key, at, tried in interrupted}
 
     def step(self) -> Iterator[None]:
         """Yields after each series, so that the service can stop in between."""
         quiet = self._spool.quiet(self._config.quiet_seconds)
-        self._resting = {key: rest for key, rest in self._resting.items() if quiet.get(key) == rest[0]}
+        arrivals = self._spool.quiet(0)
+        self._resting = {key: rest for key, rest in self._resting.items() if arrivals.get(key) == rest[0]}
         for key, arrived in quiet.items():
             if time.monotonic() >= self._resting.get(key, (0, 0))[1]:
                 try:
