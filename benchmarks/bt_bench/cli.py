@@ -64,7 +64,7 @@ def _add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _run(options: argparse.Namespace) -> int:
     if options.paper:
-        options.model, options.batch_sizes, options.work = ["mica-fp32", "mica"], paper.BATCH_SIZES, ["model"]
+        options.model, options.batch_sizes, options.work = ["mica"], paper.BATCH_SIZES, ["model"]
     models = choose_models(options.model, options.precision, (options.backend or ["auto"])[0])
     name, first = next(iter(models.items()))
     _check(options, is_one_model=not first.untrained and all(is_variant(first, info) for info in models.values()))

@@ -19,7 +19,6 @@ from bt_export.heads.lowering import Head, lower
 from bt_export.precision import PRECISIONS
 from bt_export.verify import check_agreement, classifiers, on_engines, run_exactly, stamped
 from bt_runtime.atomic import atomic_write
-from bt_runtime.engines.selftest import feature_error
 from bt_runtime.filters import filtered
 from bt_runtime.fit import fit
 from bt_runtime.model import FEATURES, PROBABILITIES, ModelInfo, SelfTest
@@ -50,8 +49,6 @@ def checked_graph(
         return graph, {"validation": reference}
     passed = lower_precision(body, head, info, evidence, reference, refit)
     record = {"validation": passed.record["engines"]["onnxruntime"], "precision_gate": passed.record}
-    exact, rounded = (run_exactly(one, phantoms(info, _SELF_TEST_IMAGES))[FEATURES] for one in (body, passed.body))
-    passed.record["feature_error"] = round(feature_error(rounded, exact), 4)
     return join(passed.body, lower(passed.head, width)), record
 
 
@@ -78,7 +75,4 @@ def _self_test(graph: onnx.ModelProto, info: ModelInfo) -> SelfTest:
     packed = [base64.b64encode(cv2.imencode(".png", image)[1].tobytes()).decode() for image in images]
     step = exact[FEATURES].shape[1] // _SELF_TEST_FEATURES | 1  # odd, so as not to follow the rows of a flattened map
     features = exact[FEATURES][:, ::step].tolist()
-    # Engines round at different places, so two of them can be further apart than either is from FP32.
-    least, noise = _TOLERANCES[info.precision], info.scores.get("precision_gate", {}).get("feature_error", 0)
-    tolerance = round(min(max(least, 1.5 * noise), 2 * least), 4)
-    return SelfTest(packed, features, exact[PROBABILITIES].tolist(), tolerance, step)
+    return SelfTest(packed, features, exact[PROBABILITIES].tolist(), _TOLERANCES[info.precision], step)

@@ -84,7 +84,7 @@ def test_the_papers_table():
 
 
 def test_the_cost_of_mica_is_its_papers():
-    found = cost(Case("mica-fp32", "onnxruntime", "model", 1, "", 1))
+    found = cost(Case("mica", "onnxruntime", "model", 1, "", 1))
     blurs, neighbours = 11.5, 2.6
     assert found["MFLOPs"] == pytest.approx(
         839 - 2 * 256 * 256 * 32 * 18 / 1e6 + blurs + neighbours, rel=0.01

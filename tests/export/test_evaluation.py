@@ -12,6 +12,7 @@ from bt_export.cli import main
 from bt_export.data.listing import list_entries
 from bt_export.evaluation import metrics
 from bt_export.evaluation.audit import audit
+from bt_export.evaluation.explain import Explainer
 from bt_export.evaluation.statistics import Bootstrap, friedman, mcnemar, paired, wilson
 from bt_export.evaluation.tail import Tail
 from bt_export.export import export
@@ -76,8 +77,15 @@ def test_the_tail_computes_what_the_graph_does(name):
     images = fitted_images([head(), head(2)], model.info.input_size)
     grids, features = Tail(onnx.load_from_string(model.data), "features")(images)
     expected = Classifier(model, "onnxruntime").run(images)["features"]
-    assert [grid.ndim for grid in grids] == [4]
+    assert [grid.shape[1:] for grid in grids] == [(256, 32, 32) if "mica" in name else (128, 10, 10)]
     assert np.linalg.norm(features.detach().numpy() - expected) < 0.02 * np.linalg.norm(expected)
+
+
+def test_a_map_without_an_activation_still_gives_heat():
+    model = load_model("mica")
+    images = fitted_images([head(seed, seed % 2 == 0) for seed in range(8)], model.info.input_size)
+    explainer = Explainer(model, Classifier(model).run(images) | {"probabilities": np.eye(4)[[1, 2] * 4]})
+    assert np.ptp(explainer.heat(images[0], 1)) == pytest.approx(1)
 
 
 class Page(HTMLParser):

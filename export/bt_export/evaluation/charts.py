@@ -39,6 +39,7 @@ def _chart(draw: Callable[P, Figure]) -> Callable[P, str]:
         stream = io.BytesIO()
         with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Glyph")
+            warnings.simplefilter("ignore", FutureWarning)  # UMAP's, of its own defaults
             draw(*given, **named).savefig(stream, format="svg", metadata={"Date": None})
         return "data:image/svg+xml;base64," + base64.b64encode(stream.getvalue()).decode()
 
@@ -111,7 +112,7 @@ def robustness(tables: dict[str, list[dict[str, Any]]]) -> Figure:
             rows = [row for row in table if row["damage"] in ("none", damage)]
             levels = [f"{row['level']:g}" if row["level"] else "none" for row in rows]
             panel.plot(levels, np.array([row[key]["value"] for row in rows], float), ".-", label=_name(name))
-        panel.set_ylim(0, 0.5 if key == "calibration_error" else 1.02)
+        panel.set_ylim(0, 1.02)
     panels[0].legend(loc="lower left")
     return figure
 

@@ -46,8 +46,9 @@ class Explainer:
         total = np.zeros((SIDE, SIDE), np.float32)
         for grid, gradient in zip(grids, torch.autograd.grad(score, grids), strict=True):
             values, slopes = grid[0].detach(), gradient[:: len(grid) // _COPIES]  # of several views, the unmoved one
+            values = values - values.amin((1, 2), keepdim=True).clamp(max=0)  # the method expects a ReLU's output
             first, second, third = ((slopes**power).mean(0) for power in (1, 2, 3))
-            below = 2 * second + values.relu().sum((1, 2), keepdim=True) * third.relu()
+            below = 2 * second + values.sum((1, 2), keepdim=True) * third.relu()
             weights = (second / below.clamp(min=1e-30) * first.relu()).sum((1, 2), keepdim=True)
             total += cv2.resize((weights * values).sum(0).relu().numpy(), total.shape, interpolation=cv2.INTER_CUBIC)
         return np.asarray((total - total.min()) / max(np.ptp(total), 1e-30))

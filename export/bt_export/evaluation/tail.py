@@ -74,7 +74,7 @@ class Tail:
         while waiting:
             if (name := waiting.pop()) in learned and name not in inside and name not in self._grids:
                 node, shape = learned[name], shapes.get(name, [])
-                if len(shape) == 4 and min(shape[2:]) > 1 and node.op_type not in (*_LAYOUTS, "Transpose"):
+                if len(shape) == 4 and min(shape[2:]) > 1 and node.op_type not in (*_LAYOUTS, "Transpose", "Cast"):
                     self._grids.append(name)
                 else:
                     inside.add(name)

@@ -17,7 +17,9 @@ def check(engine: Engine, test: SelfTest) -> float:
     packed = (np.frombuffer(base64.b64decode(text), np.uint8) for text in test.images_png_base64)
     outputs = engine.run(np.array([cv2.imdecode(png, cv2.IMREAD_GRAYSCALE) for png in packed], np.uint8))
     features, probabilities = np.array(test.features), np.array(test.probabilities)
-    error = feature_error(outputs[FEATURES][:, :: test.feature_step], features)
+    found = outputs[FEATURES][:, :: test.feature_step]
+    errors = np.linalg.norm(found - features, axis=1) / (np.linalg.norm(features, axis=1) + 1e-9)
+    error = float(errors.max())
     ranked = np.sort(probabilities, axis=1)
     changed = outputs[PROBABILITIES].argmax(axis=1) != probabilities.argmax(axis=1)
     wrong = int((changed & (ranked[:, -1] - ranked[:, -2] > _CLEAR_MARGIN)).sum())
@@ -27,8 +29,3 @@ def check(engine: Engine, test: SelfTest) -> float:
             f"where {test.feature_tolerance:.2%} is allowed; use another engine or an FP32 model on this device"
         )
     return error
-
-
-def feature_error(found: np.ndarray, exact: np.ndarray) -> float:
-    """That of the worst image, relative to the length of its features."""
-    return float((np.linalg.norm(found - exact, axis=1) / (np.linalg.norm(exact, axis=1) + 1e-9)).max())

@@ -1,6 +1,7 @@
 """Send the outbox to the PACS."""
 
 import logging
+import socket
 import time
 from collections import Counter
 from pathlib import Path
@@ -45,6 +46,9 @@ class Sender:
             outcomes = {"unreachable"}
         else:
             try:
+                if association.is_established and association.dul.socket and association.dul.socket.socket:
+                    # Or each file's last piece waits 40 ms for an acknowledgement.
+                    association.dul.socket.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                 outcomes = {self._send(association, path) for path in waiting if path.exists()}
             finally:
                 association.release()
