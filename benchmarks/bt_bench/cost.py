@@ -15,7 +15,7 @@ from bt_runtime.model import INPUT, load_model, stored_tensors
 
 _BYTES = {"fp32": 4, "fp16": 2, "int8": 1, "int8-symmetric": 1}
 _NO_WORK = ("QuantizeLinear", "DequantizeLinear", "Cast", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity")
-_MATRIX_SIDE = 1536
+_MATRIX_SIDE = 2048
 
 
 def cost(case: Case) -> Record:
@@ -44,13 +44,26 @@ def cost(case: Case) -> Record:
 
 
 def peak(case: Case) -> Record:
-    """The best of several large FP32 matrix products on all cores."""
+    """The best of several large FP32 matrix products on all cores; by onnxruntime, as numpy's can be half as fast."""
+    session = onnxruntime.InferenceSession(_product_graph(), providers=["CPUExecutionProvider"])
     matrix, times = np.random.default_rng(0).random((_MATRIX_SIDE, _MATRIX_SIDE), np.float32), list[float]()
     while len(times) < 3 or sum(times) < case.seconds / 4:
         started = time.perf_counter()
-        matrix @ matrix
+        session.run(None, {"a": matrix})
         times.append(time.perf_counter() - started)
     return {"gflops": 2 * _MATRIX_SIDE**3 / min(times) / 1e9}
+
+
+def _product_graph() -> bytes:
+    """`b = a @ a` as ONNX, spelled out because the lean install has no onnx package."""
+
+    def field(number: int, *parts: bytes) -> bytes:
+        return bytes([number << 3 | 2, sum(map(len, parts))]) + b"".join(parts)
+
+    floats = field(2, field(1, b"\x08\x01"))
+    node = field(1, field(1, b"a") * 2, field(2, b"b"), field(4, b"MatMul"))
+    graph = field(7, node, field(2, b"peak"), field(11, field(1, b"a"), floats), field(12, field(1, b"b"), floats))
+    return b"\x08\x09" + graph + field(8, b"\x10\x14")  # IR version 9, opset 20
 
 
 def _flops(node: dict[str, Any]) -> int:
