@@ -1,11 +1,12 @@
 import re
+import shlex
 import subprocess
 import sys
 
 import pytest
 
 from bt_bench.samples import write_phantoms
-from tests.helpers import ROOT
+from tests.helpers import ROOT, run
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *ROOT.glob("models/*/*.md"), *ROOT.glob("devices/*.md")]
 EXAMPLES = {
@@ -27,3 +28,21 @@ def test_python_examples_run(name, tmp_path):
 def test_links_lead_somewhere(page):
     targets = re.findall(r"\]\((?!http)([^)#]+)", page.read_text())
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_readmes_commands_run(tmp_path):
+    write_phantoms(tmp_path / "demo", 2)
+    lines = re.findall(r"^bt\b.*", (ROOT / "README.md").read_text(), re.MULTILINE)
+    assert len(lines) > 2
+    for line in lines:
+        done = run(*shlex.split(line, comments=True), cwd=tmp_path)
+        assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize("name", ["bt", "bt-export", "bt-bench"])
+def test_every_help_has_an_example(name):
+    text = run(name, "--help").stdout
+    commands = re.findall(r"^    ([a-z-]+)", text, re.MULTILINE) if "COMMAND" in text else ["compare"]
+    assert commands
+    assert all(f"example: {name} {one}" in run(name, one, "--help").stdout for one in commands)
+    assert f"example: {name}" in text

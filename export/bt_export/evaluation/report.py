@@ -1,8 +1,10 @@
 """Score model files on labelled data, and write `report.json` and `report.html`."""
 
 import json
+import signal
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import ExitStack
 from itertools import combinations
 from pathlib import Path
 from typing import Any
@@ -36,6 +38,19 @@ _PICTURE_SIDE = 192
 def evaluate(
     names: Sequence[str], data: Sequence[Path], fold: str | None, backend: str, quick: bool, output: Path
 ) -> Record:
+    with ExitStack() as stack:
+        return _evaluate(stack, names, data, fold, backend, quick, output)
+
+
+def _evaluate(
+    stack: ExitStack,
+    names: Sequence[str],
+    data: Sequence[Path],
+    fold: str | None,
+    backend: str,
+    quick: bool,
+    output: Path,
+) -> Record:
     models = {name: load_model(name) for name in names}
     classifiers = [Classifier(model, backend) for model in models.values()]
     entries, selection = choose_entries(data, fold)
@@ -51,10 +66,10 @@ def evaluate(
         [] if quick else [one.run(np.array([case.model_input(one.info) for case in sample])) for one in classifiers]
     )
     # UMAP compiles for half a minute and then takes one core, so it runs beside the rest.
+    helper = get_reusable_executor(1, initializer=signal.signal, initargs=(signal.SIGINT, signal.SIG_IGN))
+    stack.callback(helper.shutdown, kill_workers=True)
     embeddings = [
-        get_reusable_executor(1).submit(
-            charts.embeddings, charts.reduced(one[FEATURES]), [c.entry.label for c in sample]
-        )
+        helper.submit(charts.embeddings, charts.reduced(one[FEATURES]), [c.entry.label for c in sample])
         for one in outputs
         if len(sample) >= charts.LEAST_TO_EMBED
     ]
