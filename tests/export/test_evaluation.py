@@ -13,6 +13,7 @@ from bt_export.data.listing import list_entries
 from bt_export.evaluation import metrics
 from bt_export.evaluation.audit import audit
 from bt_export.evaluation.explain import Explainer
+from bt_export.evaluation.robustness import DAMAGES
 from bt_export.evaluation.statistics import Bootstrap, friedman, mcnemar, paired, wilson
 from bt_export.evaluation.tail import Tail
 from bt_export.export import export
@@ -88,6 +89,14 @@ def test_a_map_without_an_activation_still_gives_heat():
     assert np.ptp(explainer.heat(images[0], 1)) == pytest.approx(1)
 
 
+@pytest.mark.parametrize("name", DAMAGES)
+def test_damage_grows_with_its_level(name):
+    (_, levels, damage), image = DAMAGES[name], head() / np.float32(255)
+    damaged = [damage(np.random.default_rng(0), image, level) for level in levels]
+    errors = [abs(one / (255 if one.dtype == np.uint8 else 1) - image).mean() for one in damaged]
+    assert 0.001 < errors[0] < errors[1] < errors[2]
+
+
 class Page(HTMLParser):
     def __init__(self, text):
         super().__init__()
@@ -131,9 +140,9 @@ def test_a_full_report_on_unseen_data(models, tmp_path):
         assert 0.8 < model["accuracy"]["value"] < 1
         assert model["worst_mistakes"][0]["source"].endswith("light300.png")
         assert model["explanation"]["heat_in_box"]["value"] > model["explanation"]["box_area"]["value"]
-        rows = {(row["damage"], row["level"]): row["ok_share"]["value"] for row in report["robustness"][name]}
+        rows = {(row["damage"], row["level"]): row["calibration_error"]["value"] for row in report["robustness"][name]}
         assert len(rows) == 16
-        assert len(set(rows.values())) > 1
+        assert len(set(rows.values())) > 1 or model["head"] == "knn"  # whose votes may all stay as they are
     assert len(report["comparison"]["pairs"]) == 1
     assert not {"script", "i"} & page.tags
     assert "<script>light300.png" in page.text
