@@ -37,7 +37,7 @@ SMALL = ["network.size=64", "network.weights=random", "schedule.batch_size=16"]
 BRIEF = {
     "mica": ([], ["schedule.epochs=4", "schedule.learning_rate=0.01"]),
     "gamma-glcm": (["svm"], ["schedule.epochs=1", "network.size=32"]),
-    "xcepfusion": ([], ["schedule.epochs=1", "network.size=32", "network.frozen_share=0"]),
+    "xcepfusion": ([], ["schedule.epochs=1", "network.frozen_share=0"]),
     "squeezed-eff": (["tta"], ["schedule.epochs=2", "network.maps_weights=random"]),
     "vbm-cnn": (["short"], ["network.height=48", "schedule.epochs=3"]),
 }
@@ -68,8 +68,9 @@ def test_a_recipe_trains_exports_matches_and_builds(name, classes_folder, tmp_pa
         classifier = Classifier(model, backend)
         outputs = classifier.run(images)
         assert outputs["features"] == pytest.approx(expected, abs=1e-3 * float(max(1, abs(expected).max())))
-        results = list(classifier.predict_many(data.validation.sources))
+        results = list(classifier.predict_many(data.validation.sources.tolist()))
         answered = [row for row, result in enumerate(results) if result.probabilities]
+        assert len(answered) > len(results) / 2
         from_files = np.array([list(results[row].probabilities.values()) for row in answered])
         assert from_files == pytest.approx(outputs["probabilities"][answered], abs=1e-4)
     assert np.ptp(Explainer(model, outputs).heat(images[0], 0)) == pytest.approx(1)

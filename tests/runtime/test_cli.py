@@ -119,7 +119,7 @@ def test_a_wrong_call_exits_with_2(arguments):
 
 def test_info():
     facts = json.loads(run("bt", "info", "--format", "json").stdout)
-    assert (facts["classes"], facts["format_version"]) == (["glioma", "meningioma", "notumor", "pituitary"], 1)
+    assert (facts["classes"], facts["format_version"]) == (["glioma", "meningioma", "notumor", "pituitary"], 2)
     assert "series_rule.min_slices" in run("bt", "info", "edge-fp32").stdout
 
 

@@ -81,6 +81,11 @@ class Tail:
                     waiting += node.input
         self._nodes = [node for node in graph.node if node.output[0] in inside]
         unknown = {node.op_type for node in self._nodes} - {*_OPERATORS, *_LAYOUTS, *_UNCHANGED}
+        spans = (
+            a.ints for n in self._nodes if n.op_type == "Conv" for a in n.attribute if a.name in ("pads", "strides")
+        )
+        if any(set(span) - {1} if len(span) == 2 else any(span) for span in spans):
+            unknown.add("feature maps of one pixel")
         if unknown or not self._grids:
             raise ExportError(f"no gradient for {', '.join(sorted(unknown))}" if unknown else "it has no feature maps")
         self._constants = {t.name: torch.tensor(onnx.numpy_helper.to_array(t)) for t in graph.initializer}

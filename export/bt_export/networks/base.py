@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-import torch
 from torch import Tensor, nn
 
 from bt_export.networks.dncnn import load_denoiser
+from bt_export.networks.layers import in_float
 from bt_export.recipe import Enhancement, Network
 from bt_export.steps.enhancement import Amplify, Closing, Gamma, MinMax
 
@@ -51,7 +51,7 @@ class Net(nn.Module):
     def enhanced(self, images: Tensor) -> Tensor:
         """Still in grey levels, with a channel axis."""
         levels = images.float().unsqueeze(1)
-        with torch.autocast(images.device.type, enabled=False):
+        with in_float(images):
             return self.enhancement(levels / 255) * 255 if len(self.enhancement) else levels
 
     def from_enhanced(self, levels: Tensor) -> Outputs:

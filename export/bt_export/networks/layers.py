@@ -1,10 +1,17 @@
-"""Activations and poolings by name."""
+"""Small parts that the networks share."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+
+
+def in_float(values: Tensor) -> AbstractContextManager[object]:
+    """Suspends mixed precision. Only if it is on: in such a block, the exporter forgets which module made a node."""
+    kind = values.device.type
+    return torch.autocast(kind, enabled=False) if torch.is_autocast_enabled(kind) else nullcontext()
 
 
 class SprElu(nn.Module):

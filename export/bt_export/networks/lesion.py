@@ -10,6 +10,7 @@ from torch.nn import functional
 from bt_export.errors import RecipeError
 from bt_export.networks.backbones import new_backbone
 from bt_export.networks.base import Lesions, Net, Outputs
+from bt_export.networks.layers import in_float
 from bt_export.recipe import Enhancement, Network
 
 MAP_STRIDE = 8
@@ -54,7 +55,7 @@ class LesionNet(Net):
 
     def from_enhanced(self, levels: Tensor) -> Outputs:
         grid, context = self.trunk(levels * (1 / _GREY_UNIT))
-        with torch.autocast(levels.device.type, enabled=False):
+        with in_float(levels):
             side, grid = grid.shape[2], grid.float()
             cells = grid.permute(0, 2, 3, 1).flatten(1, 2)
             logits = self.map(cells)

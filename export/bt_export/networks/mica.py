@@ -7,6 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from bt_export.networks.layers import in_float
+
 _WIDTHS = (32, 32, 64, 128, 256)
 
 
@@ -32,7 +34,7 @@ class _Block(nn.Module):
         layer, (batch, channels, rows, columns) = self.depthwise, values.shape
         if not self.training or layer.dilation == (1, 1) or layer.bias is None or rows % 2 or columns % 2:
             return layer(values)  # type: ignore[no-any-return]
-        with torch.autocast(values.device.type, enabled=False):
+        with in_float(values):
             split = values.permute(0, 2, 3, 1).reshape(batch, rows // 2, 2, columns // 2, 2, channels).transpose(2, 3)
             grids = split.flatten(3).float().permute(0, 3, 1, 2)
             done = torch.conv2d(grids, layer.weight.repeat(4, 1, 1, 1), layer.bias.repeat(4), 1, 1, 1, 4 * channels)

@@ -9,7 +9,7 @@ from torch.nn import functional
 from bt_export.errors import RecipeError
 from bt_export.networks.backbones import new_backbone
 from bt_export.networks.base import Net, Outputs
-from bt_export.networks.layers import ACTIVATIONS, POOLINGS
+from bt_export.networks.layers import ACTIVATIONS, POOLINGS, in_float
 from bt_export.recipe import Enhancement, Network
 from bt_export.steps.maps import WithMaps
 
@@ -40,7 +40,7 @@ class PlainNet(Net):
 
     def from_enhanced(self, levels: Tensor) -> Outputs:
         pooled = self._pooled(levels / 255)
-        with torch.autocast(levels.device.type, enabled=False):
+        with in_float(levels):
             return Outputs(self.dropout(self.dense(pooled)))
 
     def linear_head(self) -> tuple[Tensor, Tensor]:
@@ -52,7 +52,7 @@ class PlainNet(Net):
     def _pooled(self, grey: Tensor) -> Tensor:
         streams = [(self.backbone, grey)]
         if self.maps_backbone:
-            with torch.autocast(grey.device.type, enabled=False):
+            with in_float(grey):
                 streams.append((self.maps_backbone, self.maps(grey)))
         pooled = []
         for backbone, values in streams:
