@@ -142,7 +142,7 @@ def test_a_full_report_on_unseen_data(models, tmp_path):
         assert model["explanation"]["heat_in_box"]["value"] > model["explanation"]["box_area"]["value"]
         rows = {(row["damage"], row["level"]): row["calibration_error"]["value"] for row in report["robustness"][name]}
         assert len(rows) == 16
-        assert len(set(rows.values())) > 1 or model["head"] == "knn"  # whose votes may all stay as they are
+        assert len(set(rows.values())) > 1
     assert len(report["comparison"]["pairs"]) == 1
     assert not {"script", "i"} & page.tags
     assert "<script>light300.png" in page.text
