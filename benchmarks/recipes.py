@@ -15,12 +15,13 @@ class Trial(NamedTuple):
     training: str  # arguments of `bt-export train`, after the recipe
     exports: dict[str, str]  # a name for each file, and its arguments of `bt-export export`
     slices: int | None = None  # a random part of the manifest, of the paper's size
+    on_groups: str = ""  # more arguments of `bt-export train`, for the split by group
 
 
 _HEADS = {name: f"--head {name}" for name in ("knn", "softmax", "svm", "forest")}
 _LATE_TAP = "--option efficientnet-273 --option svm --set features.pooling=mean"
 TRIALS = {
-    "mica": Trial("nickparvar", "--option short", _HEADS),
+    "mica": Trial("nickparvar", "--option short", _HEADS, on_groups="--epochs 4"),
     "gamma-glcm": Trial("nickparvar", "--option short --option slim", {"stack": "", "tap-273": _LATE_TAP}, 2100),
     "xcepfusion": Trial("br35h", "--option stand-in", {"logistic": ""}),
     "squeezed-eff": Trial("nickparvar", "--option short --option stand-in", {"softmax": "", "tta": "--option tta"}),
@@ -42,18 +43,8 @@ def main() -> None:
         manifest = _manifest(options.data.absolute(), trial, options.output / f"{recipe}.csv")
         for split in options.splits:
             run = options.output / f"{recipe}-{split}"
-            _run(
-                "train",
-                recipe,
-                *trial.training.split(),
-                "--data",
-                manifest,
-                "--split",
-                split,
-                "--output",
-                run,
-                *passed_on,
-            )
+            settings = [*trial.training.split(), *trial.on_groups.split() * (split == "groups"), *passed_on]
+            _run("train", recipe, *settings, "--data", manifest, "--split", split, "--output", run)
             for name, arguments in trial.exports.items():
                 if name in (options.exports or trial.exports):
                     model, fold = run / f"{name}.onnx", "test" if split == "publisher" else "0"

@@ -79,7 +79,7 @@ class Run:
             slices = as_published(slices)
         if plan.held_out:
             slices, held_out = hold_out(slices, classes.names, *plan.held_out, plan.seed)
-        training, validation = split(slices, classes.names, plan.validation_fold, plan.seed)
+        training, validation = split(slices, classes.names, plan.validation_fold, plan.seed, plan.split == "publisher")
         log.info("classes: %s", ", ".join(map(repr, classes.names)))
         for name, part in (("training", training), ("validation", validation)):
             log.info("%s: %d slices in %d groups", name, len(part), len(set(part.groups)))

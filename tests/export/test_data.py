@@ -134,6 +134,21 @@ def test_near_copies_stay_together_and_out_of_the_test_set(tmp_path):
         assert (f"dark/{seed}.png" in names[1]) == (f"dark/copy{seed}.jpg" in names[1])
 
 
+def test_copies_in_other_groups_stay_out_of_training(tmp_path):
+    lines = ["path,label,group,fold"]
+    for label in ("dark", "light"):
+        for fold in range(3):
+            put(tmp_path / f"{label}{fold}.png", encoded(toy(label, fold)[0]))
+            lines.append(f"{label}{fold}.png,{label},{label}{fold},{fold}")
+    for fold in (0, 1):
+        put(tmp_path / f"copy{fold}.jpg", encoded(toy("dark", fold)[0][:, ::-1], ".jpg"))
+        lines.append(f"copy{fold}.jpg,dark,dark2,2")
+    slices, classes = load_slices([manifest(tmp_path, "\n".join(lines))], RULES, 64)
+    training, _ = split(slices, classes.names, 1, 0)
+    assert [source.rpartition("/")[2] for source in training.sources] == ["dark2.png", "light2.png"]
+    assert len(split(slices, classes.names, 1, 0, keep_copies=True)[0]) == 4
+
+
 def test_impossible_splits(folder):
     slices, classes = load_slices([manifest(folder, CLEAN)], RULES, 64)
     with pytest.raises(DataError, match="validation set has no slice"):
@@ -152,4 +167,4 @@ def test_fold_0_of_the_real_data_is_never_used(real_data):
     assert (len(slices), classes.names) == (7957, ("glioma", "meningioma", "notumor", "pituitary"))
     assert set(training.folds) == set(validation.folds) == {1, 2, 3, 4}
     assert not set(training.groups) & set(validation.groups)
-    assert len(training) + len(validation) == (slices.folds != 0).sum()
+    assert 0.95 < (len(training) + len(validation)) / (slices.folds != 0).sum() < 1  # the given folds share copies

@@ -24,14 +24,17 @@ class Pairs(NamedTuple):
     mirrored: NDArray[np.bool_]
 
 
-def similar_pairs(images: NDArray[np.uint8]) -> Iterator[Pairs]:
-    """Those above `SAME_GROUP`, a block at a time, so that memory doesn't grow with the square of the count."""
+def similar_pairs(images: NDArray[np.uint8], leading: int | None = None) -> Iterator[Pairs]:
+    """Those above `SAME_GROUP`, a block at a time, so that memory doesn't grow with the square of the count.
+
+    With `leading`, blocks that hold none of that many first images are skipped.
+    """
     # Mirroring keeps an image's even part and negates its odd part, so two half products give both correlations.
     detail = _detail(images)
     left, right = np.split(detail, 2, axis=2)
     even, odd = (join(left, right[..., ::-1]).reshape(len(images), -1) / 2**0.5 for join in (np.add, np.subtract))
     del detail, left, right
-    for top in range(0, len(images), _BLOCK):
+    for top in range(0, leading or len(images), _BLOCK):
         for side in range(top, len(images), _BLOCK):
             likeness, signed = (part[top : top + _BLOCK] @ part[side : side + _BLOCK].T for part in (even, odd))
             likeness += np.abs(signed)
@@ -53,6 +56,13 @@ def near_copies(images: NDArray[np.uint8]) -> NDArray[np.int32]:
     for pairs in similar_pairs(images):
         clusters = joined(clusters, pairs.first, pairs.second)
     return clusters
+
+
+def have_copy(images: NDArray[np.uint8], among: NDArray[np.uint8]) -> NDArray[np.bool_]:
+    found = np.zeros(len(among) + len(images), bool)
+    for pairs in similar_pairs(np.concatenate([among, images]), len(among)) if len(among) else ():
+        found[pairs.second[(pairs.first < len(among)) & (pairs.likeness >= COPY)]] = True
+    return found[len(among) :]
 
 
 def fingerprints(images: NDArray[np.uint8]) -> str:

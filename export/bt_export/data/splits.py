@@ -4,9 +4,10 @@ import logging
 from dataclasses import replace
 
 import numpy as np
+from numpy.typing import NDArray
 from sklearn.model_selection import StratifiedGroupKFold
 
-from bt_export.data.copies import near_copies
+from bt_export.data.copies import have_copy, near_copies
 from bt_export.data.dataset import NO_FOLD, Slices
 from bt_export.data.listing import TEST_FOLD
 from bt_export.errors import DataError
@@ -16,17 +17,19 @@ log = logging.getLogger(__name__)
 _VALIDATION_SHARE = 0.125
 
 
-def split(slices: Slices, classes: tuple[str, ...], validation_fold: int | None, seed: int) -> tuple[Slices, Slices]:
+def split(
+    slices: Slices, classes: tuple[str, ...], validation_fold: int | None, seed: int, keep_copies: bool = False
+) -> tuple[Slices, Slices]:
     """Training and validation slices. Validation is the given fold, or else an eighth of each label's groups."""
     if validation_fold == TEST_FOLD:
         raise DataError(f"fold {TEST_FOLD} is the test set; validate on another")
-    slices = _without_test(slices)
+    slices = _without_test(slices, keep_copies)
     if validation_fold is None:
         held = _draw_groups(slices, seed)
     else:
         held = slices.groups[slices.folds == validation_fold].tolist()
     in_validation = np.isin(slices.groups.astype(str), held)
-    parts = slices[~in_validation], slices[in_validation]
+    parts = _apart_from(slices, in_validation, "validation", keep_copies), slices[in_validation]
     for name, part in zip(("training", "validation"), parts, strict=True):
         present = part.allowed[part.allowed.sum(axis=1) == 1].any(axis=0)
         if not present.all():
@@ -52,18 +55,24 @@ def hold_out(slices: Slices, classes: tuple[str, ...], count: int, index: int, s
             raise DataError(f"{name!r} has {groups} groups outside the test fold, too few for {count} folds")
     kinds = np.unique(np.column_stack([slices.allowed, slices.from_volume]), axis=0, return_inverse=True)[1]
     folds = StratifiedGroupKFold(count, shuffle=True, random_state=seed).split(kinds, kinds, slices.groups.astype(str))
-    kept, held = list(folds)[index]
-    return slices[kept], slices[held]
+    held = np.isin(np.arange(len(slices)), list(folds)[index][1])
+    return _apart_from(slices, held, "held-out"), slices[held]
 
 
-def _without_test(slices: Slices) -> Slices:
+def _without_test(slices: Slices, keep_copies: bool = False) -> Slices:
     slices = _with_groups(slices)
     _check_folds(slices)
-    in_test = slices.folds == TEST_FOLD
-    leaking = np.isin(slices.groups.astype(str), slices.groups[in_test].astype(str)) & ~in_test
+    return _apart_from(slices, slices.folds == TEST_FOLD, "test", keep_copies)
+
+
+def _apart_from(slices: Slices, held: NDArray[np.bool_], name: str, keep_copies: bool = False) -> Slices:
+    """A copy goes without its group: near-empty slices of two people can match, and would chain whole data sets."""
+    leaking = np.isin(slices.groups.astype(str), slices.groups[held].astype(str)) & ~held
+    if not keep_copies:
+        leaking[~held] |= have_copy(slices.images[~held], slices.images[held])
     if leaking.any():
-        log.warning("left out %d slices that share a group with the test set", leaking.sum())
-    return slices[~in_test & ~leaking]
+        log.warning("left out %d slices that have their group or a copy in the %s set", leaking.sum(), name)
+    return slices[~held & ~leaking]
 
 
 def _check_folds(slices: Slices) -> None:
