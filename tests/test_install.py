@@ -59,4 +59,4 @@ def test_a_plain_install(classifier, lean, tmp_path, source):
         ("bt", "predict", ".", "--backend", "openvino"),
     ):
         done = subprocess.run([lean / name, *arguments], capture_output=True, text=True, cwd=tmp_path)
-        assert (done.returncode, done.stderr.count("\n"), "pip install '.[" in done.stderr) == (2, 1, True)
+        assert (done.returncode, done.stderr.count("\n"), "pip install 'bt-edge[" in done.stderr) == (2, 1, True)

@@ -15,10 +15,11 @@ from bt_bench.plan import Bench, choose_models, is_variant
 from bt_bench.plot import plot
 from bt_bench.samples import list_scans, write_phantoms
 from bt_bench.tables import FORMATS
+from bt_runtime.atomic import check_writable
 from bt_runtime.command import add_engine_arguments, new_parser, positive, run_command, say, text_output
 from bt_runtime.engines import ENGINES
 from bt_runtime.errors import BtError
-from bt_runtime.profile import default_path
+from bt_runtime.profile import Profile, default_path
 from bt_runtime.scans.reader import is_scan
 
 _GENERATED_FILES = 512
@@ -85,10 +86,12 @@ def _run(options: argparse.Namespace) -> int:
             peers.measure(report, models, bench.base, options.batch_sizes, options.threads[0], scratch)
         if options.paper:
             report.tables[paper.TITLE] = paper.paper_table(report, name, first)
-        FORMATS[_format(options)](report, stream)
+        if profile := options.save_profile and bench.best_profile(report.rows):
+            profile.save(options.save_profile)  # first, as standard output may be a closed pipe
         if picture:
             picture.write(plot(report.rows))
-    return max(any(row.error for row in report.rows), _judge(options, bench, report))
+        FORMATS[_format(options)](report, stream)
+    return max(any(row.error for row in report.rows), _judge(options, profile, report))
 
 
 def _check(options: argparse.Namespace, is_one_model: bool) -> None:
@@ -102,11 +105,13 @@ def _check(options: argparse.Namespace, is_one_model: bool) -> None:
         raise BtError(f"the plot is SVG; expected a name such as {options.plot.stem}.svg")
     if options.output and (is_scan(options.output) or options.output.suffix == ".onnx"):
         raise BtError(f"{options.output} is a scan or a model, and would be lost; write the results elsewhere")
+    if options.save_profile:
+        check_writable(options.save_profile.parent)
     if options.peers:
         peers.check_installed()
 
 
-def _judge(options: argparse.Namespace, bench: Bench, report: Report) -> int:
+def _judge(options: argparse.Namespace, profile: Profile | None, report: Report) -> int:
     """1 if a model has no row within the budgets; of its rows from files, if it has such."""
     work = "files" if "files" in (options.work or ["files"]) else "model"
     judged = [row for row in report.rows if row.within_budget is not None and row.work == work]
@@ -114,10 +119,9 @@ def _judge(options: argparse.Namespace, bench: Bench, report: Report) -> int:
     if over:
         say(f"no row is within the budget for: {', '.join(sorted(over))}")
     if options.save_profile:
-        if not (profile := bench.best_profile(report.rows)):
+        if not profile:
             say("no row from files qualifies, so no profile was saved")
             return 1
-        profile.save(options.save_profile)
         chosen = f"{profile.model} on {profile.backend}, batch {profile.batch_size}, {profile.threads} threads"
         say(f"saved {chosen} in {options.save_profile}")
         return 0

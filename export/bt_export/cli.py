@@ -17,7 +17,7 @@ from bt_runtime.errors import BtError, missing_extra
 def main(arguments: Sequence[str] | None = None) -> int:
     description = "Train a recipe, export it as one ONNX file, and evaluate that."
     parser = new_parser("bt-export", description, "bt-export train edge --data scans/")
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    commands = parser.add_subparsers(metavar="COMMAND")
     _add_training(commands)
     _add_evaluation(commands)
     return run_command(parser, arguments)
@@ -42,10 +42,11 @@ def _add_training(commands: Any) -> None:
     export.add_argument(
         "--head",
         default="",
-        help="softmax, logistic, knn, svm, linear-svm, tree, forest, xgboost, lightgbm or stack; of several with "
-        "commas between, or of `all`, the best on the validation set is taken; default: the recipe's",
+        help="such as softmax, knn, svm or forest; of several with commas between, or of `all`, the best on the "
+        "validation set is taken; default: the recipe's",
     )
     export.add_argument("--precision", choices=("fp32", "fp16", "int8", "int8-symmetric"), default="fp32")
+    export.add_argument("--name", help="what reports call the trained model; default: its recipe's name")
     export.add_argument("--untrained", action="store_true", help="random weights, to profile hardware without data")
     _add_changes(export)
 

@@ -1,15 +1,19 @@
 """The commands that prepare data, train and export. Each imports what it alone needs, as torch is slow to load."""
 
+import logging
 from argparse import Namespace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from bt_export.errors import RecipeError
 from bt_export.recipe import built_in, load_recipe
+from bt_runtime.atomic import check_writable
 from bt_runtime.errors import BtError
 
 if TYPE_CHECKING:
     from bt_export.run import Plan
+
+log = logging.getLogger(__name__)
 
 
 def recipes(options: Namespace) -> None:
@@ -34,7 +38,7 @@ def plan_from(options: Namespace, **others: Any) -> "Plan":
 
 
 def train(options: Namespace) -> None:
-    from bt_export.heads.families import check_groups, usable_heads
+    from bt_export.heads.fitting import check_groups, usable_heads
     from bt_export.run import Run
     from bt_export.training import trainer
 
@@ -42,6 +46,8 @@ def train(options: Namespace) -> None:
     plan = plan_from(options, validation_fold=options.validation_fold, teacher=teacher, split=options.split)
     folder = options.output or Path("runs", plan.recipe.name)
     heads, data = usable_heads(plan.recipe, ()), Run(folder, plan).load_data()
+    if data.background is None:
+        log.info("if one of these classes means no lesion, say so: --set labels.background=NAME")
     typed = data.training.allowed.sum(axis=1) == 1
     for name in heads:  # now, and not after hours of training
         check_groups(name, data.training.allowed[typed].argmax(axis=1), data.training.groups[typed])
@@ -55,6 +61,8 @@ def export(options: Namespace) -> None:
     from bt_export.untrained import export_untrained
 
     heads = options.head.split(",") if options.head else ()
+    if options.output and options.output.suffix != ".onnx" and options.output.is_file():
+        raise BtError(f"{options.output} is no model, and would be lost; give an --output that ends in .onnx")
     if options.untrained:
         recipe = load_recipe(options.source, options.set, options.option)
         output = options.output or Path(f"{recipe.name}-untrained.onnx")
@@ -65,6 +73,8 @@ def export(options: Namespace) -> None:
         if not recipe.trains_like(run.plan.recipe):
             raise RecipeError("export can change only the tables features, head, abstaining and series; train again")
         output = options.output or run.folder / "model.onnx"
+        check_writable(output.parent)
+        recipe = recipe.model_copy(update={"name": options.name or recipe.name})
         info = export_run(
             Run(run.folder, run.plan.model_copy(update={"recipe": recipe})), output, heads, options.precision
         )

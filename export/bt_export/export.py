@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -18,13 +17,13 @@ from bt_export.data.copies import fingerprints
 from bt_export.data.dataset import Slices
 from bt_export.gate import Evidence
 from bt_export.graphs import check_size
-from bt_export.heads.families import fit_head, softmax_head, stored_bytes, usable_heads
+from bt_export.heads.fitting import fit_head, softmax_head, stored_bytes, usable_heads
 from bt_export.heads.lowering import Head
 from bt_export.recipe import Recipe
 from bt_export.run import Data, Run
 from bt_export.training.outliers import outlier
 from bt_export.verify import run_exactly, stamped
-from bt_runtime import Classifier
+from bt_runtime import Classifier, __version__
 from bt_runtime.filters import filtered
 from bt_runtime.model import BRAIN_SCORE, FEATURES, PROBABILITIES, ModelInfo, SeriesRule
 
@@ -121,7 +120,7 @@ def described(recipe: Recipe, classes: tuple[str, ...], background: int | None, 
         precision=precision,
         series_rule=SeriesRule(**recipe.series.model_dump()),
         codes={name: code for name, code in recipe.labels.codes.items() if name in classes},
-        provenance={"bt_edge": version("bt-edge"), "recipe": tables},
+        provenance={"bt_edge": __version__, "recipe": tables},
     )
 
 

@@ -1,13 +1,9 @@
 """From a body and a fitted head to a checked model file: the steps that every export shares."""
 
-import base64
 from collections.abc import Callable
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import cv2
-import numpy as np
 import onnx
 from numpy.typing import NDArray
 
@@ -17,16 +13,10 @@ from bt_export.gate import Evidence, lower_precision
 from bt_export.graphs import join
 from bt_export.heads.lowering import Head, lower
 from bt_export.precision import PRECISIONS
-from bt_export.verify import check_agreement, classifiers, on_engines, run_exactly, stamped
+from bt_export.selftest import self_tested
+from bt_export.verify import check_agreement, on_engines
 from bt_runtime.atomic import atomic_write
-from bt_runtime.filters import filtered
-from bt_runtime.fit import fit
-from bt_runtime.model import FEATURES, PROBABILITIES, ModelInfo, SelfTest
-from bt_runtime.phantom import head_phantom
-
-# How far an engine's features may be from exact arithmetic. bfloat16 and saturated sums are well past these.
-_TOLERANCES = {"fp32": 0.001, "fp16": 0.03, "int8": 0.1, "int8-symmetric": 0.15}
-_SELF_TEST_IMAGES, _SELF_TEST_FEATURES = 4, 512
+from bt_runtime.model import FEATURES, PROBABILITIES, ModelInfo
 
 
 def checked_graph(
@@ -52,27 +42,10 @@ def checked_graph(
     return join(passed.body, lower(passed.head, width)), record
 
 
-def phantoms(info: ModelInfo, count: int) -> NDArray[np.uint8]:
-    """Generated heads, as the graph's input."""
-    fitted = (fit(head_phantom(seed, lesion=seed % 2 == 0), info.input_size) for seed in range(count))
-    return np.array([filtered(one[0], info.filters, info.input_height) for one in fitted if one])
-
-
 def write(graph: onnx.ModelProto, info: ModelInfo, output: Path) -> ModelInfo:
     """Add the self-test, pass it on every engine here, and only then write the file."""
-    model = stamped(graph, replace(info, self_test=None if info.untrained else _self_test(graph, info)))
-    classifiers(model)  # opening an engine runs the self-test
+    model = self_tested(graph, info)
     output.parent.mkdir(parents=True, exist_ok=True)
     with atomic_write(output) as stream:
         stream.write(model.data)
     return model.info
-
-
-def _self_test(graph: onnx.ModelProto, info: ModelInfo) -> SelfTest:
-    # Generated, so that no training image travels in the model.
-    images = phantoms(info, _SELF_TEST_IMAGES)
-    exact = run_exactly(graph, images)
-    packed = [base64.b64encode(cv2.imencode(".png", image)[1].tobytes()).decode() for image in images]
-    step = exact[FEATURES].shape[1] // _SELF_TEST_FEATURES | 1  # odd, so as not to follow the rows of a flattened map
-    features = exact[FEATURES][:, ::step].tolist()
-    return SelfTest(packed, features, exact[PROBABILITIES].tolist(), _TOLERANCES[info.precision], step)

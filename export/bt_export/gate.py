@@ -14,7 +14,9 @@ from bt_export.calibration import scores
 from bt_export.errors import ExportError
 from bt_export.graphs import join
 from bt_export.heads.lowering import Head, lower
+from bt_export.selftest import self_tested
 from bt_export.verify import on_engines, run_exactly
+from bt_runtime.errors import EngineError
 from bt_runtime.model import FEATURES, PROBABILITIES, ModelInfo
 
 log = logging.getLogger(__name__)
@@ -60,6 +62,7 @@ def lower_precision(
         accuracy = {name: min(one["accuracy"] for one in engines.values()) for name, engines in found.items()}
         faults = {name: losses(reference, engines) for name, engines in found.items()}
         best = max(heads, key=lambda name: (not faults[name], accuracy[name]))
+        faults[best] = faults[best] or _self_test_faults(join(lowered, lower(heads[best], width)), info)
         if not faults[best]:
             record = {"fp32": reference, "engines": found[best], "layers_in_float": list(in_float), "head": best}
             return Passed(lowered, heads[best], record | {"accuracy_by_head": accuracy})
@@ -80,6 +83,14 @@ def losses(reference: dict[str, Any], by_engine: dict[str, dict[str, Any]]) -> l
             f"{name} falls {100 * loss:.2f} points on {engine}" for name, loss, most in measures if loss > most + 1e-9
         ]
     return faults
+
+
+def _self_test_faults(graph: onnx.ModelProto, info: ModelInfo) -> list[str]:
+    try:
+        self_tested(graph, info)
+    except EngineError as error:
+        return [str(error).partition(";")[0]]  # without its advice, which is for a device
+    return []
 
 
 def _float_layers(body: onnx.ModelProto, wanted: str, images: NDArray[np.uint8]) -> Iterator[Collection[str]]:

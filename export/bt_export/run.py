@@ -1,5 +1,6 @@
 """A run folder: `run.json` says what is trained on what, and `checkpoint.pt` how far it has come."""
 
+import io
 import logging
 from dataclasses import replace
 from pathlib import Path
@@ -89,6 +90,8 @@ class Run:
 
     def _filtered(self, slices: Slices) -> Slices:
         names, height = self.plan.recipe.enhancement.filters, self.plan.recipe.network.height
+        if not (names or height):
+            return slices
         return replace(slices, images=np.array([filtered(image, names, height) for image in slices.images]))
 
     def new_network(self, data: Data, load_weights: bool) -> Net:
@@ -97,17 +100,13 @@ class Run:
     def load_checkpoint(self, data: Data) -> dict[str, Any] | None:
         if not self._checkpoint.exists():
             return None
-        try:
-            state: dict[str, Any] = torch.load(self._checkpoint, map_location="cpu", weights_only=True)
-        except Exception as error:  # torch raises many kinds on a damaged file
-            raise RunError(f"{self._checkpoint} is damaged: {first_line(error)}") from error
+        state = load_state(self._checkpoint)
         if state["data"] != data.digest():
             raise RunError(f"the data has changed since the run in {self.folder} began; train again into a new folder")
         return state
 
     def save_checkpoint(self, data: Data, state: dict[str, Any]) -> None:
-        with atomic_write(self._checkpoint) as stream:
-            torch.save(state | {"data": data.digest()}, stream)
+        save_state(self._checkpoint, state | {"data": data.digest()})
 
     def finished_state(self, data: Data) -> dict[str, Any]:
         state = self.load_checkpoint(data)
@@ -119,3 +118,16 @@ class Run:
         state, network = self.finished_state(data), self.new_network(data, load_weights=False)
         network.load_state_dict(state.get("best") or state["averaged"])
         return network.eval()
+
+
+def save_state(path: Path, state: dict[str, Any]) -> None:
+    torch.save(state, data := io.BytesIO())  # straight to a full disk, torch would hide the cause
+    with atomic_write(path) as stream:
+        stream.write(data.getbuffer())
+
+
+def load_state(path: Path) -> dict[str, Any]:
+    try:
+        return dict(torch.load(path, map_location="cpu", weights_only=True))
+    except Exception as error:  # torch raises many kinds on a damaged file
+        raise RunError(f"can't load {path}, which may be damaged: {first_line(error)}") from error

@@ -11,11 +11,12 @@ from bt_export import finish
 from bt_export.body import Body
 from bt_export.export import described, parameter_counts
 from bt_export.graphs import join
-from bt_export.heads.families import fit_head, softmax_head, usable_heads
+from bt_export.heads.fitting import fit_head, softmax_head, usable_heads
 from bt_export.heads.lowering import Head, lower
 from bt_export.networks import new_network
 from bt_export.precision import convert
 from bt_export.recipe import Recipe
+from bt_export.selftest import phantoms
 from bt_runtime.model import FEATURES, ModelInfo
 
 _CLASSES, _BACKGROUND = ("glioma", "meningioma", "notumor", "pituitary"), 2
@@ -26,7 +27,7 @@ def export_untrained(recipe: Recipe, output: Path, heads: Sequence[str] = (), pr
     """The file is marked, and has passed no gate. A classical head is fitted on made-up features."""
     name, rng = usable_heads(recipe, heads)[0], np.random.default_rng(0)
     info = replace(described(recipe, _CLASSES, _BACKGROUND, name, precision), untrained=True)
-    images = finish.phantoms(info, _IMAGES)
+    images = phantoms(info, _IMAGES)
     torch.manual_seed(0)
     network = new_network(recipe.changed(settings=["network.frozen_share=0"]), len(_CLASSES), _BACKGROUND, False)
     settle(network, torch.from_numpy(images))

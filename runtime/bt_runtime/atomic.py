@@ -1,11 +1,15 @@
 """Write a file so that its path holds either the old content or all of the new."""
 
+import errno
 import os
 import shutil
+import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
+
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 @contextmanager
@@ -27,8 +31,20 @@ def atomic_write(path: Path, mode: str = "wb", durable: bool = True, **options: 
                 os.fsync(stream.fileno())
         draft.replace(target)
     except OSError as error:
-        if error.filename == str(draft):
+        if error.filename == str(draft) or (error.filename is None and error.errno in _NO_ROOM):
             error.filename = str(path)
         raise
     finally:
-        draft.unlink(missing_ok=True)
+        with suppress(OSError):  # on a read-only disk, this fails even for a file that isn't there
+            draft.unlink()
+
+
+def check_writable(folder: Path) -> None:
+    """Make the folder, and raise now what writing in it would raise after a long job."""
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        with tempfile.TemporaryFile(dir=folder) as probe:
+            probe.write(b".")
+    except OSError as error:
+        error.filename = str(folder)
+        raise

@@ -60,5 +60,6 @@ class Choice:
     def open_and_say(self, model: Model) -> Classifier:
         classifier = self.open(model)
         chosen = " (chosen by auto)" if self.settings.backend in (None, "auto") else ""
-        say(f"model {model.info.name} ({model.info.precision}), {classifier.engine.description}{chosen}")
+        name = model.info.name if Path(model.source) in bt_models.shipped().values() else model.source
+        say(f"model {name} ({model.info.precision}), {classifier.engine.description}{chosen}")
         return classifier

@@ -20,7 +20,7 @@ from bt_runtime.serve import config
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = new_parser("bt", "Classify brain MRI. A research aid, not a medical device.", "bt predict scans/")
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    commands = parser.add_subparsers(metavar="COMMAND")
     model_help = f"a file, or a shipped model: {', '.join(bt_models.shipped())}"
 
     example = "bt predict scans/ --format csv --output results.csv"

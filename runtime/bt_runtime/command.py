@@ -3,7 +3,6 @@
 import argparse
 import io
 import os
-import signal
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -13,15 +12,19 @@ from typing import IO, Any
 
 import cv2
 
+from bt_runtime import __version__
 from bt_runtime.atomic import atomic_write
-from bt_runtime.errors import BtError
+from bt_runtime.errors import BtError, first_line
 from bt_runtime.formats import printable
+from bt_runtime.stopping import Stop
 
-WRONG_CALL = 2
+WRONG_CALL, _UNEXPECTED, _CLOSED_PIPE = 2, 3, 141
 
 
 def new_parser(name: str, description: str, example: str) -> argparse.ArgumentParser:
-    return argparse.ArgumentParser(name, description=description, epilog=f"example: {example}", allow_abbrev=False)
+    parser = argparse.ArgumentParser(name, description=description, epilog=f"example: {example}", allow_abbrev=False)
+    parser.add_argument("--version", action="version", version=f"bt-edge {__version__}")
+    return parser
 
 
 def add_command(
@@ -35,31 +38,47 @@ def add_command(
 
 
 def run_command(parser: argparse.ArgumentParser, arguments: Sequence[str] | None) -> int:
-    """Call the parsed `run`. Whatever the user can mend ends as one line on standard error."""
+    """Call the parsed `run`. Whatever goes wrong ends as one line on standard error."""
     options = parser.parse_args(arguments)
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))  # unwinds, so drafts are removed
+    if "run" not in options:
+        parser.print_help(sys.stderr)
+        return WRONG_CALL
     warnings.filterwarnings("ignore", module=r"pydicom|PIL")  # what matters of these is in the results
     cv2.utils.logging.setLogLevel(cv2.utils.logging.LOG_LEVEL_SILENT)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
+    stop = Stop()
     try:
-        status: int = options.run(options)
-        sys.stdout.flush()
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python complains again as it exits
-        return 141
-    except KeyboardInterrupt:
-        print(f"{parser.prog}: interrupted", file=sys.stderr)
-        return 130
-    except (BtError, OSError) as error:
-        message = (
-            f"{error.filename or 'output'}: {error.strerror}"
-            if isinstance(error, OSError) and error.strerror
-            else error
-        )
-        print(f"{parser.prog}: error: {message}", file=sys.stderr)
-        return WRONG_CALL
+        with stop:
+            status: int = options.run(options)
+            sys.stdout.flush()
+        return status
+    except (Exception, KeyboardInterrupt) as error:
+        if os.environ.get("BT_TRACEBACK"):
+            raise
+        status, message = (128 + stop.number, "interrupted") if stop.number else _ending(error)
+    for stream, text in ((sys.stdout, ""), (sys.stderr, message and f"{parser.prog}: {message}\n")):
+        try:
+            print(text, end="", file=stream, flush=True)
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())  # or Python complains again as it exits
     return status
+
+
+def _ending(error: BaseException) -> tuple[int, str]:
+    if isinstance(error, BrokenPipeError):
+        return _CLOSED_PIPE, ""
+    if isinstance(error, OSError) and error.strerror:
+        return WRONG_CALL, f"error: {error.filename or 'output'}: {error.strerror}"
+    if isinstance(error, BtError | OSError):
+        return WRONG_CALL, f"error: {error}"
+    if isinstance(error, MemoryError):
+        return WRONG_CALL, "error: out of memory; free some, or use fewer threads or less data"
+    # Out of memory, libraries fail in every way, down to a TypeError.
+    return _UNEXPECTED, printable(
+        f"error: {type(error).__name__}: {first_line(error)}. If memory is short, free some or use fewer threads; "
+        "if not, this is a bug, and BT_TRACEBACK=1 shows where"
+    )
 
 
 @contextmanager

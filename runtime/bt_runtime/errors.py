@@ -1,5 +1,8 @@
 """Errors whose message is meant for the user: what was found, what was expected, what to do."""
 
+import shlex
+import sys
+
 
 class BtError(Exception):
     """Base of every error that bt-edge raises on purpose."""
@@ -23,10 +26,11 @@ class ScanError(BtError):
 
 def missing_extra(what: str, extra: str) -> str:
     """The message for an optional dependency that is not installed."""
-    return f"{what} is not installed; in the project's folder, run: pip install '.[{extra}]'"
+    # This very interpreter has bt-edge, so its pip takes the name to mean that copy, and looks in no index for it.
+    return f"{what} is not installed; run: {shlex.quote(sys.executable)} -m pip install 'bt-edge[{extra}]'"
 
 
 def first_line(error: BaseException) -> str:
-    """A library's error, cut to fit inside one of our lines."""
-    lines = str(error).strip().splitlines()
-    return lines[0][:200] if lines else type(error).__name__
+    """A library's error, cut to fit inside one of our lines. Lines that only lead up to the cause are passed over."""
+    lines = str(error).strip().splitlines() or [type(error).__name__]
+    return next((line for line in map(str.strip, lines) if line and not line.endswith(":")), lines[0])[:200]

@@ -89,6 +89,8 @@ def _check(options: argparse.Namespace, model: Model, form: str) -> None:
     for target in filter(None, (options.output, options.report)):
         if is_scan(target) or target.resolve() == Path(model.source).resolve():
             raise BtError(f"{target} is a scan or the model, and would be lost; write the results elsewhere")
+    if options.output and options.output.suffix.lower() == ".json" and form == "table" and not options.format:
+        raise BtError(f"the results are lines of JSON; name the file {options.output.stem}.jsonl, or give --format")
     if options.output and options.report and options.output.resolve() == options.report.resolve():
         raise BtError("--output and --report name the same file")
     if options.resume and not (options.output and form == "jsonl"):

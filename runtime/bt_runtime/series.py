@@ -141,10 +141,14 @@ def _in_spatial_order(members: list[_Member]) -> list[list[_Member]] | None:
     if None in positions or len(positions) == 1:
         return None
     seen: Counter[float | None] = Counter()
+    instances: set[tuple[float | None, str | None]] = set()
     repeats: defaultdict[int, list[_Member]] = defaultdict(list)
     for member in sorted(members, key=lambda m: (m.result.position_mm, m.result.status == "error", _instance_order(m))):
-        repeats[seen[member.result.position_mm]].append(member)
-        seen[member.result.position_mm] += 1
+        at = member.result.position_mm
+        is_damaged_copy = member.result.status == "error" and (at, member.result.instance_uid) in instances
+        instances.add((at, member.result.instance_uid))
+        seen[at] += not is_damaged_copy
+        repeats[seen[at]].append(member)
     return list(repeats.values())
 
 

@@ -7,7 +7,7 @@ from bt_export.calibration import calibrated, choose_thresholds
 from bt_export.equalise import equalised
 from bt_export.errors import ExportError
 from bt_export.export import export
-from bt_export.heads.families import softmax_head
+from bt_export.heads.fitting import softmax_head
 from bt_export.heads.lowering import Head, lower
 from bt_export.recipe import Abstaining
 from bt_export.rewrites import with_packed_stem

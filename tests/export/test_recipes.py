@@ -16,7 +16,7 @@ from bt_export.evaluation.explain import Explainer
 from bt_export.export import export
 from bt_export.fuse import fitted_images
 from bt_export.graphs import STEP, check_size
-from bt_export.heads.families import stored_bytes
+from bt_export.heads.fitting import stored_bytes
 from bt_export.networks import new_network
 from bt_export.networks.backbones import new_backbone
 from bt_export.networks.dncnn import SHAPES, Denoiser, load_denoiser

@@ -152,6 +152,22 @@ class Context:
             ctypes.memmove(target.ctypes.data, values.ctypes.data, values.nbytes)
 
 
+class RuntimeConfig:
+    dynamic_shapes_kernel_specialization_strategy = None
+
+    def set_execution_context_allocation_strategy(self, strategy):
+        self._strategy = strategy
+
+    def get_execution_context_allocation_strategy(self):
+        return self._strategy
+
+    def create_runtime_cache(self):
+        return object()
+
+    def set_runtime_cache(self, cache):
+        return True
+
+
 class Engine:
     device_memory_size_v2 = 4096
 
@@ -167,7 +183,12 @@ class Engine:
     def get_tensor_shape(self, name):
         return self.shapes[name]
 
-    def create_execution_context(self, strategy):
+    def create_runtime_config(self):
+        return RuntimeConfig()
+
+    def create_execution_context(self, config):
+        assert config.dynamic_shapes_kernel_specialization_strategy.name == "EAGER", "a graph would keep slow kernels"
+        assert config.get_execution_context_allocation_strategy().name == "USER_MANAGED"
         return None if "create_execution_context" in self.driver.failing else Context(self)
 
 

@@ -90,7 +90,7 @@ def test_int8_weights_cannot_saturate_without_vnni():
 
 def test_a_named_engine_is_never_swapped(monkeypatch):
     monkeypatch.setitem(sys.modules, "openvino", None)
-    with pytest.raises(EngineError, match=r"pip install '\.\[openvino\]'"):
+    with pytest.raises(EngineError, match=r"pip install 'bt-edge\[openvino\]'"):
         Classifier(backend="openvino")
     with pytest.raises(EngineError, match="no engine 'cuda'"):
         Classifier(backend="cuda")

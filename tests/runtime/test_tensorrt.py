@@ -40,6 +40,7 @@ def test_the_stand_in_has_nothing_that_the_real_libraries_lack():
     pairs = (
         (stand_in.Context, trt.IExecutionContext),
         (stand_in.Engine, trt.ICudaEngine),
+        (stand_in.RuntimeConfig, trt.IRuntimeConfig),
         (stand_in.Runtime, trt.Runtime),
     )
     for ours, theirs in pairs:

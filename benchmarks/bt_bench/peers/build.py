@@ -11,7 +11,8 @@ from torch import Tensor, nn
 from bt_bench.peers import REFERENCE
 from bt_export.body import Body
 from bt_export.graphs import from_torch
-from bt_export.heads.families import FAMILIES, fit_head
+from bt_export.heads.families import FAMILIES
+from bt_export.heads.fitting import fit_head
 from bt_export.networks import new_network
 from bt_export.recipe import Recipe
 from bt_export.untrained import settle

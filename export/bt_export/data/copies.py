@@ -16,6 +16,8 @@ _SIDE, _REACH = 36, 1.4  # in deviations of the head's area, whose edge is at 2
 _BLOCK = 2048
 _BITS, _NEAR_BITS = 256, 38  # a correlation of 0.95 changes 26 bits on average, and one of 0.7 changes 65
 
+Images = NDArray[np.uint8] | list[NDArray[np.uint8]]
+
 
 class Pairs(NamedTuple):
     first: NDArray[np.int64]
@@ -24,7 +26,7 @@ class Pairs(NamedTuple):
     mirrored: NDArray[np.bool_]
 
 
-def similar_pairs(images: NDArray[np.uint8], leading: int | None = None) -> Iterator[Pairs]:
+def similar_pairs(images: Images, leading: int | None = None) -> Iterator[Pairs]:
     """Those above `SAME_GROUP`, a block at a time, so that memory doesn't grow with the square of the count.
 
     With `leading`, blocks that hold none of that many first images are skipped.
@@ -58,11 +60,13 @@ def near_copies(images: NDArray[np.uint8]) -> NDArray[np.int32]:
     return clusters
 
 
-def have_copy(images: NDArray[np.uint8], among: NDArray[np.uint8]) -> NDArray[np.bool_]:
-    found = np.zeros(len(among) + len(images), bool)
-    for pairs in similar_pairs(np.concatenate([among, images]), len(among)) if len(among) else ():
-        found[pairs.second[(pairs.first < len(among)) & (pairs.likeness >= COPY)]] = True
-    return found[len(among) :]
+def have_copy(images: NDArray[np.uint8], asked: NDArray[np.bool_], among: NDArray[np.bool_]) -> NDArray[np.bool_]:
+    """For each of the `asked` images, whether it has a copy `among` those others."""
+    ordered = [images[row] for rows in (among, asked) for row in np.flatnonzero(rows)]
+    found, count = np.zeros(len(ordered), bool), int(among.sum())
+    for pairs in similar_pairs(ordered, count) if count else ():
+        found[pairs.second[(pairs.first < count) & (pairs.likeness >= COPY)]] = True
+    return found[count:]
 
 
 def fingerprints(images: NDArray[np.uint8]) -> str:
@@ -91,7 +95,7 @@ def _planes() -> NDArray[np.float32]:
     return np.random.RandomState(0).standard_normal((_SIDE**2, _BITS)).astype(np.float32)
 
 
-def _detail(images: NDArray[np.uint8]) -> NDArray[np.float32]:
+def _detail(images: Images) -> NDArray[np.float32]:
     detail = np.empty((len(images), _SIDE, _SIDE), np.float32)
     for row, image in zip(detail, images, strict=True):
         head = _centred(cv2.resize(image, (2 * _SIDE,) * 2, interpolation=cv2.INTER_AREA).astype(np.float32))

@@ -62,7 +62,7 @@ class Slices:
         """Changes when anything that training sees does."""
         digest = hashlib.sha256()
         for column in (self.images, self.allowed, self.boxes, self.holds_brain):
-            digest.update(column.tobytes())
+            digest.update(np.ascontiguousarray(column).data)
         return digest.hexdigest()
 
 
@@ -71,7 +71,7 @@ def load_slices(sources: Sequence[Path], rules: Labels, size: int) -> tuple[Slic
     classes = Classes((entry.label for entry in entries), rules)
     if len(classes.names) < 2:
         raise DataError(f"found only the classes {list(classes.names)}; expected at least two")
-    rows = []
+    rows, images, canvases = [], bytearray(), bytearray()  # they grow in place, where a list would be copied at the end
     refused: defaultdict[str, list[str]] = defaultdict(list)
     with tqdm(desc="reading", unit=" slices", disable=None, leave=False) as bar:
         for entry, allowed in merged_entries(entries, classes):
@@ -81,7 +81,9 @@ def load_slices(sources: Sequence[Path], rules: Labels, size: int) -> tuple[Slic
                 if isinstance(found.content, Refusal):
                     refused[found.content.kind].append(f"{found.source}: {found.content.reason}")
                 elif (row := _row(found, found.content, entry, allowed, holds_brain, size)) is not None:
-                    rows.append(row)
+                    images += row[1].data
+                    canvases += row[2].data
+                    rows.append((row[0], *row[3:]))
                 elif found.place is None:
                     refused["rejected"].append(f"{found.source}: blank")
     if refused["error"]:
@@ -90,8 +92,18 @@ def load_slices(sources: Sequence[Path], rules: Labels, size: int) -> tuple[Slic
         log.warning("left out %d inputs that are not brain MR slices, such as %s", len(left_out), left_out[0])
     if not rows:
         raise DataError("found no scans in the data")
-    types = (object, np.uint8, np.uint8, bool, np.float32, np.float32, bool, object, np.int64, object, np.int64)
-    return Slices(*(np.array(c, t) for c, t in zip(zip(*rows, strict=True), types, strict=True))), classes
+    types = (object, bool, np.float32, np.float32, bool, object, np.int64, object, np.int64)
+    names, *others = (np.array(c, t) for c, t in zip(zip(*rows, strict=True), types, strict=True))
+    pixels = (
+        np.frombuffer(data, np.uint8).reshape(len(rows), side, side)
+        for data, side in zip((images, canvases), _sides(size), strict=True)
+    )
+    return Slices(names, *pixels, *others), classes
+
+
+def _sides(size: int) -> tuple[int, int]:
+    """Of an image and of its canvas."""
+    return size, size * 5 // 4
 
 
 def unreadable(faults: Sequence[str]) -> DataError:
@@ -137,7 +149,7 @@ def _row(
     found: Slice, pixels: NDArray[Any], entry: Entry, allowed: list[bool], holds_brain: float, size: int
 ) -> tuple[Any, ...] | None:
     upright = found.view.upright(pixels)
-    image, canvas = (fit(upright, side, found.view.aspect) for side in (size, size * 5 // 4))
+    image, canvas = (fit(upright, side, found.view.aspect) for side in _sides(size))
     if image is None or canvas is None:
         return None
     box: Box = _NO_BOX

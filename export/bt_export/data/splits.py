@@ -15,6 +15,7 @@ from bt_export.errors import DataError
 log = logging.getLogger(__name__)
 
 _VALIDATION_SHARE = 0.125
+Rows = NDArray[np.bool_]  # passed around in place of slices, as each selection copies their pixels
 
 
 def split(
@@ -23,13 +24,13 @@ def split(
     """Training and validation slices. Validation is the given fold, or else an eighth of each label's groups."""
     if validation_fold == TEST_FOLD:
         raise DataError(f"fold {TEST_FOLD} is the test set; validate on another")
-    slices = _without_test(slices, keep_copies)
+    slices, usable = _outside_test(slices, keep_copies)
     if validation_fold is None:
-        held = _draw_groups(slices, seed)
+        held = _draw_groups(slices, usable, seed)
     else:
-        held = slices.groups[slices.folds == validation_fold].tolist()
-    in_validation = np.isin(slices.groups.astype(str), held)
-    parts = _apart_from(slices, in_validation, "validation", keep_copies), slices[in_validation]
+        held = slices.groups[usable & (slices.folds == validation_fold)].tolist()
+    in_validation = usable & np.isin(slices.groups.astype(str), held)
+    parts = slices[_apart_from(slices, usable, in_validation, "validation", keep_copies)], slices[in_validation]
     for name, part in zip(("training", "validation"), parts, strict=True):
         present = part.allowed[part.allowed.sum(axis=1) == 1].any(axis=0)
         if not present.all():
@@ -49,30 +50,34 @@ def as_published(slices: Slices) -> Slices:
 
 def hold_out(slices: Slices, classes: tuple[str, ...], count: int, index: int, seed: int) -> tuple[Slices, Slices]:
     """For cross-validation: all but one of `count` parts of the groups outside the test fold, and that part."""
-    slices = _without_test(slices)
+    slices, usable = _outside_test(slices)
+    slices = slices[usable]
     for name, rows in zip(classes, (slices.allowed & (slices.allowed.sum(1, keepdims=True) == 1)).T, strict=True):
         if (groups := len(set(slices.groups[rows]))) < count:
             raise DataError(f"{name!r} has {groups} groups outside the test fold, too few for {count} folds")
     kinds = np.unique(np.column_stack([slices.allowed, slices.from_volume]), axis=0, return_inverse=True)[1]
     folds = StratifiedGroupKFold(count, shuffle=True, random_state=seed).split(kinds, kinds, slices.groups.astype(str))
     held = np.isin(np.arange(len(slices)), list(folds)[index][1])
-    return _apart_from(slices, held, "held-out"), slices[held]
+    return slices[_apart_from(slices, ~held, held, "held-out")], slices[held]
 
 
-def _without_test(slices: Slices, keep_copies: bool = False) -> Slices:
+def _outside_test(slices: Slices, keep_copies: bool = False) -> tuple[Slices, Rows]:
+    """All the slices, now with groups, and which of them may be used."""
     slices = _with_groups(slices)
     _check_folds(slices)
-    return _apart_from(slices, slices.folds == TEST_FOLD, "test", keep_copies)
+    in_test = slices.folds == TEST_FOLD
+    return slices, _apart_from(slices, ~in_test, in_test, "test", keep_copies)
 
 
-def _apart_from(slices: Slices, held: NDArray[np.bool_], name: str, keep_copies: bool = False) -> Slices:
+def _apart_from(slices: Slices, rows: Rows, held: Rows, name: str, keep_copies: bool = False) -> Rows:
     """A copy goes without its group: near-empty slices of two people can match, and would chain whole data sets."""
-    leaking = np.isin(slices.groups.astype(str), slices.groups[held].astype(str)) & ~held
+    rows = rows & ~held
+    leaking = rows & np.isin(slices.groups.astype(str), slices.groups[held].astype(str))
     if not keep_copies:
-        leaking[~held] |= have_copy(slices.images[~held], slices.images[held])
+        leaking[rows] |= have_copy(slices.images, rows, held)
     if leaking.any():
         log.warning("left out %d slices that have their group or a copy in the %s set", leaking.sum(), name)
-    return slices[~held & ~leaking]
+    return rows & ~leaking
 
 
 def _check_folds(slices: Slices) -> None:
@@ -82,10 +87,10 @@ def _check_folds(slices: Slices) -> None:
             raise DataError(f"group {group} is in both fold {first[group]} and fold {fold}; give it one")
 
 
-def _draw_groups(slices: Slices, seed: int) -> list[str]:
+def _draw_groups(slices: Slices, rows: Rows, seed: int) -> list[str]:
     """Draw within each kind of group, so that rare labels and whole heads are represented."""
-    names, first, sizes = np.unique(slices.groups.astype(str), return_index=True, return_counts=True)
-    kinds = np.column_stack([slices.allowed[first], slices.from_volume[first]])
+    names, first, sizes = np.unique(slices.groups[rows].astype(str), return_index=True, return_counts=True)
+    kinds = np.column_stack([slices.allowed, slices.from_volume])[rows][first]
     rng, held = np.random.default_rng(seed), []
     for kind in np.unique(kinds, axis=0):
         members = rng.permutation(np.flatnonzero((kinds == kind).all(axis=1)))

@@ -17,7 +17,7 @@ from bt_export.data.dataset import NO_FOLD, Slices, load_slices
 from bt_export.data.listing import list_entries
 from bt_export.errors import DataError
 from bt_export.recipe import Labels
-from bt_runtime.atomic import atomic_write
+from bt_runtime.atomic import atomic_write, check_writable
 from bt_runtime.formats import csv_cell
 
 _SIDE = 72
@@ -36,6 +36,7 @@ FINDINGS = {
 def audit(sources: Sequence[Path], output: Path) -> dict[str, Any]:
     if output.exists():
         raise DataError(f"{output} exists, and would be lost; give another --output")
+    check_writable(output.parent)
     slices, classes = load_slices(sources, Labels(), _SIDE)
     slices = slices[slices.holds_brain == 1]
     files, given = (np.unique(column.astype(str), return_inverse=True)[1] for column in (slices.sources, slices.groups))
@@ -117,7 +118,6 @@ def _write_manifest(
         file = source if os.path.exists(source) else re.split(r"(?i)(?<=\.zip)/", source)[0]
         path = os.path.relpath(os.path.abspath(file), output.resolve().parent)
         rows[file] = (csv_cell(path), csv_cell(label), group, folds[group], published, *boxes.get(source, [""] * 4))
-    output.parent.mkdir(parents=True, exist_ok=True)
     with atomic_write(output, "w", encoding="utf-8", errors="surrogateescape", newline="") as stream:
         csv.writer(stream).writerows(
             [("path", "label", "group", "fold", "split", "x0", "y0", "x1", "y1"), *rows.values()]

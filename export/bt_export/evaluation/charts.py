@@ -2,6 +2,8 @@
 
 import base64
 import io
+import signal
+import threading
 import warnings
 from collections.abc import Callable, Sequence
 from functools import wraps
@@ -16,6 +18,7 @@ from sklearn.decomposition import PCA
 from sklearn.manifold import TSNE
 from sklearn.metrics import precision_recall_curve, roc_curve
 from threadpoolctl import threadpool_limits
+from tqdm import tqdm
 
 from bt_export.evaluation.metrics import Answers
 from bt_export.evaluation.robustness import DAMAGES
@@ -115,6 +118,12 @@ def robustness(tables: dict[str, list[dict[str, Any]]]) -> Figure:
         panel.set_ylim(0, 1.02)
     panels[0].legend(loc="lower left")
     return figure
+
+
+def prepare_helper() -> None:
+    """For the process that runs `embeddings`, which its parent ends by killing it."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    tqdm.set_lock(threading.RLock())  # UMAP's progress bars would leave a semaphore behind
 
 
 def reduced(features: NDArray[Any]) -> NDArray[Any]:

@@ -1,7 +1,6 @@
 """Score model files on labelled data, and write `report.json` and `report.html`."""
 
 import json
-import signal
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -22,7 +21,7 @@ from bt_export.evaluation.metrics import Answers
 from bt_export.evaluation.robustness import robustness
 from bt_export.evaluation.statistics import Bootstrap, friedman, paired
 from bt_runtime import Classifier, Result
-from bt_runtime.atomic import atomic_write
+from bt_runtime.atomic import atomic_write, check_writable
 from bt_runtime.engines.base import Outputs
 from bt_runtime.formats import printable
 from bt_runtime.model import FEATURES, Model, load_model
@@ -56,7 +55,7 @@ def _evaluate(
     entries, selection = choose_entries(data, fold)
     for classifier in classifiers:  # an unknown label is an error, before the slow part
         allowed_by(classifier.info, entries)
-    output.mkdir(parents=True, exist_ok=True)
+    check_writable(output)
     cases, left_out = load_cases(entries, classifiers)
     groups = np.array([case.group for case in cases])
     bootstrap, order = Bootstrap(groups), np.random.default_rng(0).permutation(len(cases))
@@ -66,7 +65,7 @@ def _evaluate(
         [] if quick else [one.run(np.array([case.model_input(one.info) for case in sample])) for one in classifiers]
     )
     # UMAP compiles for half a minute and then takes one core, so it runs beside the rest.
-    helper = get_reusable_executor(1, initializer=signal.signal, initargs=(signal.SIGINT, signal.SIG_IGN))
+    helper = get_reusable_executor(1, initializer=charts.prepare_helper)
     stack.callback(helper.shutdown, kill_workers=True)
     embeddings = [
         helper.submit(charts.embeddings, charts.reduced(one[FEATURES]), [c.entry.label for c in sample])

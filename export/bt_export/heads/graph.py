@@ -1,5 +1,6 @@
 """A thin way to add nodes to an skl2onnx container."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -45,6 +46,9 @@ class Graph:
     def from_logits(self, logits: str, columns: int) -> str:
         """Probabilities. One column is the second class's log-odds."""
         return self("Sigmoid", self("Mul", logits, [-1.0, 1.0])) if columns == 1 else self("Softmax", logits, axis=1)
+
+
+Lowering = Callable[[Graph, Any, str], str]  # from a fitted estimator and its input to its output
 
 
 def refuse(estimator: object, why: str) -> ExportError:

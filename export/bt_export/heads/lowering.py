@@ -1,10 +1,9 @@
-"""The table of estimators that can be lowered, and the converter that skl2onnx calls for a whole head.
+"""The converter that skl2onnx calls for a whole head, with the pipelines and ensembles around its estimators.
 
 skl2onnx's stock converters emit `ai.onnx.ml` operators and `Scan`, which OpenVINO and TensorRT refuse. They are left
 as they are: ours is registered for `Head` alone.
 """
 
-from collections.abc import Callable
 from functools import reduce
 from typing import Any
 
@@ -16,13 +15,11 @@ from skl2onnx import convert_sklearn, update_registered_converter
 from skl2onnx.common.data_types import FloatTensorType
 from sklearn.base import BaseEstimator
 
-from bt_export.heads import neighbours, svm, trees
-from bt_export.heads.graph import Graph, refuse
+from bt_export.heads.families import FAMILIES
+from bt_export.heads.graph import Graph, Lowering, refuse
 from bt_runtime.model import FEATURES, PROBABILITIES
 
 OPSET, IR_VERSION = 20, 9  # what all three engines take
-
-Lowering = Callable[[Graph, Any, str], str]
 
 
 class Head(BaseEstimator):  # type: ignore[misc]
@@ -60,7 +57,7 @@ def _lowered(table: dict[str, Lowering], graph: Graph, estimator: Any, values: s
         return _lowered(table, graph, steps[-1], values)
     if name in _WRAPPERS and library == "sklearn":
         return _lowered(table, graph, getattr(estimator, _WRAPPERS[name]), values)
-    if name in table and library in ("sklearn", "xgboost", "lightgbm"):
+    if name in table and any(library == family.library for family in FAMILIES.values()):
         return table[name](graph, estimator, values)
     if table is _CLASSIFIERS and name in _SCORES:
         raise refuse(estimator, f"it needs calibrating; fit CalibratedClassifierCV({name}(), ensemble=False)")
@@ -85,14 +82,6 @@ def _min_max_scaler(graph: Graph, scaler: Any, values: str) -> str:
 def _pca(graph: Graph, pca: Any, values: str) -> str:
     spread = np.sqrt(pca.explained_variance_).clip(np.finfo(pca.explained_variance_.dtype).eps) if pca.whiten else 1
     return graph("MatMul", graph("Sub", values, pca.mean_), pca.components_.T / spread)
-
-
-def _linear_scores(graph: Graph, estimator: Any, values: str) -> str:
-    return graph.affine(values, estimator.coef_, estimator.intercept_)
-
-
-def _logistic(graph: Graph, estimator: Any, values: str) -> str:
-    return graph.from_logits(_linear_scores(graph, estimator, values), len(estimator.coef_))
 
 
 def _response(graph: Graph, estimator: Any, method: str, values: str) -> str:
@@ -135,20 +124,10 @@ _TRANSFORMS: dict[str, Lowering] = {
     "MinMaxScaler": _min_max_scaler,
     "PCA": _pca,
 }
-_SCORES: dict[str, Lowering] = {
-    "SVC": svm.svc_scores,
-    "LinearSVC": _linear_scores,
-    "LogisticRegression": _linear_scores,
-}
+_SCORES = {name: lowering for family in FAMILIES.values() for name, lowering in family.scores.items()}
 _CLASSIFIERS: dict[str, Lowering] = {
-    "LogisticRegression": _logistic,
-    "KNeighborsClassifier": neighbours.knn,
+    **{name: lowering for family in FAMILIES.values() for name, lowering in family.probabilities.items()},
     "CalibratedClassifierCV": _calibrated,
-    "DecisionTreeClassifier": trees.forest,
-    "RandomForestClassifier": trees.forest,
-    "ExtraTreesClassifier": trees.forest,
-    "XGBClassifier": trees.xgboost,
-    "LGBMClassifier": trees.lightgbm,
     "StackingClassifier": _stack,
 }
 

@@ -16,10 +16,10 @@ from tqdm import trange
 from bt_export.errors import RunError
 from bt_export.networks.dncnn import SHAPES, Denoiser
 from bt_export.recipe import Schedule
-from bt_export.run import Data
+from bt_export.run import Data, load_state, save_state
 from bt_export.training.schedule import learning_rate, new_optimiser
 from bt_export.training.trainer import choose_device
-from bt_runtime.atomic import atomic_write
+from bt_runtime.atomic import atomic_write, check_writable
 
 log = logging.getLogger(__name__)
 
@@ -40,9 +40,9 @@ def train_denoisers(data: Data, gamma: float, folder: Path, steps: int, bfloat16
     optimisers = {name: new_optimiser(network, schedule) for name, network in networks.items()}
     parts = {"networks": networks, **optimisers}
     plan, first = f"{data.digest()} {steps} {gamma}", 0
-    folder.mkdir(parents=True, exist_ok=True)
+    check_writable(folder)
     if checkpoint.exists():
-        state = torch.load(checkpoint, map_location="cpu", weights_only=True)
+        state = load_state(checkpoint)
         if state["plan"] != plan:
             raise RunError(f"{folder} holds a run with other settings; repeat its command, or give another --output")
         first = state["step"]
@@ -65,9 +65,8 @@ def train_denoisers(data: Data, gamma: float, folder: Path, steps: int, bfloat16
             noisy, noise = (values.to(device) for values in _patches(rng, data.training.images, gamma))
             learn("slim", noisy, noise if repeat else (noise + learn("full", noisy, noise, rate)) / 2, 2 * rate)
         if (step + 1) % _SAVE_STEPS == 0 or step + 1 == steps:
-            with atomic_write(checkpoint) as stream:
-                saved = {name: part.state_dict() for name, part in parts.items()}  # type: ignore[attr-defined]
-                torch.save(saved | {"plan": plan, "step": step + 1}, stream)
+            saved = {name: part.state_dict() for name, part in parts.items()}  # type: ignore[attr-defined]
+            save_state(checkpoint, saved | {"plan": plan, "step": step + 1})
     for name, network in networks.cpu().half().items():
         with atomic_write(folder / f"dncnn-{name}.safetensors") as stream:
             stream.write(save({key: values.contiguous() for key, values in network.state_dict().items()}))

@@ -51,7 +51,8 @@ class Journal:
         }
         self.counts = Counter(status for number in self.done for status in statuses[number])
         self._rewrite([line for line in self._lines if line.unit < 0 or line.unit in self.done])
-        stamp.write_text(model.checksum)
+        with atomic_write(stamp, "w") as stream:
+            stream.write(model.checksum)
 
     def extend(self, results: Iterable[tuple[int, list[Result]]]) -> Iterator[Result]:
         """Append each unit's results, pass them on, and at the end put the lines in input order."""

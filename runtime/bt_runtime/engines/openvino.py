@@ -30,6 +30,10 @@ class OpenVino:
             streams = settings.threads if settings.mode == "throughput" else 1
             config |= {"INFERENCE_NUM_THREADS": settings.threads, "NUM_STREAMS": streams, "ENABLE_CPU_PINNING": False}
             config["DYNAMIC_QUANTIZATION_GROUP_SIZE"] = 0
+        else:
+            config["PERFORMANCE_HINT_NUM_REQUESTS"] = settings.threads
+        if device.startswith("GPU"):  # or each call would wait up to a second for a batch that our threads can't fill
+            config["ALLOW_AUTO_BATCHING"] = False
         if settings.cache_dir:
             config["CACHE_DIR"] = str(settings.cache_dir)
         graph = core.read_model(model.data)

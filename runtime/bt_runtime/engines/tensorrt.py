@@ -2,6 +2,7 @@
 
 import logging
 import weakref
+from contextlib import suppress
 from pathlib import Path
 from queue import SimpleQueue
 from typing import Any
@@ -14,6 +15,7 @@ from bt_runtime.engines import tensorrt_plans as plans
 from bt_runtime.engines.base import Outputs, Settings
 from bt_runtime.engines.cuda import Gpu
 from bt_runtime.engines.tensorrt_plans import MAX_BATCH, checked
+from bt_runtime.errors import EngineError
 from bt_runtime.model import INPUT, Model
 
 log = logging.getLogger(__name__)
@@ -31,6 +33,7 @@ class _Lane:
             shape = (MAX_BATCH, *tuple(engine.get_tensor_shape(name))[1:])
             self._host[name] = gpu.pinned_array(shape, np.uint8 if name == INPUT else np.float32)
         self._device = {name: gpu.device_memory(array.nbytes) for name, array in self._host.items()}
+        self._settings = _context_settings(trt, engine)
         self._outputs = [name for name in self._host if name != INPUT]
         # A captured graph fixes its context's shapes, so each batch size has both.
         self._by_size: dict[int, tuple[Any, Any]] = {}
@@ -55,11 +58,12 @@ class _Lane:
 
     def close(self) -> None:
         self._by_size.clear()
+        self._settings.clear()
         self._engine = None
 
     def _new_context(self, size: int) -> Any:
-        trt, strategy = self._trt, self._trt.ExecutionContextAllocationStrategy.USER_MANAGED
-        context = checked(trt, self._engine.create_execution_context(strategy), "create a context")
+        trt = self._trt
+        context = checked(trt, self._engine.create_execution_context(self._settings[0]), "create a context")
         context.set_device_memory(self._scratch, self._engine.device_memory_size_v2)
         checked(trt, context.set_input_shape(INPUT, self._host[INPUT][:size].shape), "set the batch size")
         for name, address in self._device.items():
@@ -73,6 +77,20 @@ class _Lane:
         for name in self._outputs:
             taken = self._host[name][:size]
             self._gpu.call("cuMemcpyDtoHAsync", taken.ctypes.data, self._device[name], taken.nbytes, self._stream)
+
+
+def _context_settings(trt: Any, engine: Any) -> list[Any]:
+    """What a context is made from, and then what must outlive that."""
+    strategy = trt.ExecutionContextAllocationStrategy.USER_MANAGED
+    if not plans.is_rtx(trt):
+        return [strategy]
+    config = checked(trt, engine.create_runtime_config(), "create a runtime configuration")
+    config.set_execution_context_allocation_strategy(strategy)
+    # By default it starts on slow stand-in kernels, and a captured graph would keep those for ever.
+    config.dynamic_shapes_kernel_specialization_strategy = trt.DynamicShapesKernelSpecializationStrategy.EAGER
+    kernels = checked(trt, config.create_runtime_cache(), "create a kernel cache")
+    checked(trt, config.set_runtime_cache(kernels), "share its kernels between contexts")
+    return [config, kernels]
 
 
 class TensorRt:
@@ -105,7 +123,7 @@ def build_ahead(model: Model, device: str | None, cache_dir: Path | None) -> Pat
     """Put the model's plan in the cache, and give its path."""
     check_precision("tensorrt", model)
     trt = plans.library()
-    gpu = Gpu(device) if plans.needs_gpu_to_build(trt) or device else None
+    gpu = Gpu(device) if device or not plans.is_rtx(trt) else None
     try:
         plan = plans.build(trt, model, for_this_gpu=gpu is not None)
     finally:
@@ -130,6 +148,8 @@ def _deserialised(trt: Any, runtime: Any, model: Model, gpu: Gpu, cache_dir: Pat
 
 def _close(gpu: Gpu, lanes: list[_Lane], keep_alive: list[Any]) -> None:
     """In the reverse order of making: contexts, engine, runtime, then memory."""
+    with suppress(EngineError):
+        gpu.enter()  # any thread may drop the last reference
     for lane in lanes:
         lane.close()
     keep_alive.clear()

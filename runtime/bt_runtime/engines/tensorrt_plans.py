@@ -25,8 +25,9 @@ def library() -> Any:
     raise UnavailableError(missing_extra("TensorRT", "tensorrt-rtx"))
 
 
-def needs_gpu_to_build(trt: Any) -> bool:
-    return bool(trt.__name__ != _RTX)
+def is_rtx(trt: Any) -> bool:
+    """That package builds without a GPU, and compiles its kernels when it runs."""
+    return bool(trt.__name__ == _RTX)
 
 
 @cache
@@ -60,7 +61,7 @@ def build(trt: Any, model: Model, for_this_gpu: bool) -> bytes:
         raise EngineError(f"TensorRT can't parse {model.source}: {parser.get_error(0).desc()}")
     config = checked(trt, builder.create_builder_config(), "create a configuration")
     config.clear_flag(trt.BuilderFlag.TF32)  # it can flip a nearest neighbour or a tree's split
-    if for_this_gpu and not needs_gpu_to_build(trt):
+    if for_this_gpu and is_rtx(trt):
         config.num_compute_capabilities = 1
         checked(trt, config.set_compute_capability(trt.ComputeCapability.CURRENT, 0), "target this GPU")
     profile, shape = checked(trt, builder.create_optimization_profile(), "create a profile"), model.info.input_shape

@@ -12,6 +12,7 @@ from bt_runtime.atomic import atomic_write
 from bt_runtime.errors import BtError
 from bt_runtime.pictures.draw import draw
 from bt_runtime.results import Result
+from bt_runtime.scans.files import OVERLAY_ENDING
 from bt_runtime.threads import ordered_map
 
 _SIZE = 512
@@ -38,6 +39,6 @@ def _save(folder: Path, numbered: tuple[int, Result]) -> Result:
     name = re.sub(r"[^\w.-]", "_", Path(result.source).name)[:40]
     for index, picture in draw(enumerate(result.slices or [result]), _SIZE):
         ending = f"-{index:04}" if result.slices else ""
-        with atomic_write(folder / f"{number:05}-{name}{ending}.overlay.jpg", durable=False) as stream:
+        with atomic_write(folder / f"{number:05}-{name}{ending}{OVERLAY_ENDING}", durable=False) as stream:
             stream.write(cv2.imencode(".jpg", picture)[1].data)
     return result

@@ -90,6 +90,7 @@ def _decode(tags: Tags, syntax: str) -> NDArray[Any]:
         "planar_configuration": tags.integer("PlanarConfiguration"),
         "photometric_interpretation": tags.text("PhotometricInterpretation") or "MONOCHROME2",
         "pixel_keyword": keyword,
+        "pixel_vr": tags.vr(keyword),  # big-endian words hold bytes in swapped pairs
     }
     if options["photometric_interpretation"] == "PALETTE COLOR":
         raise ScanError("the pixels are indices into a colour palette; export the series in grey")

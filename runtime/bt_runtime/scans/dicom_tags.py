@@ -48,6 +48,9 @@ class Tags:
         element = self._elements.get(_TAGS[keyword])
         return element.value if element is not None and isinstance(element.value, bytes) else b""
 
+    def vr(self, keyword: str) -> str | None:
+        return self._elements[_TAGS[keyword]].VR
+
     def is_cut_short(self, keyword: str) -> bool:
         element = self._elements[_TAGS[keyword]]
         return isinstance(element, RawDataElement) and len(self.raw(keyword)) < element.length < _UNDEFINED_LENGTH

@@ -14,6 +14,8 @@ from typing import IO
 from bt_runtime.errors import ScanError, first_line
 from bt_runtime.scans import limits
 
+OVERLAY_ENDING = ".overlay.jpg"  # our own pictures, which would pass for scans in a later run
+
 
 @dataclass(frozen=True, slots=True)
 class File:
@@ -60,6 +62,8 @@ def _walk(folder: str, root: Path, passed: set[Path], outside: bool = False) -> 
         yield _failing(folder, error)
         return
     for entry in entries:
+        if entry.name.endswith(OVERLAY_ENDING):
+            continue
         path, is_link = entry.path, entry.is_symlink()
         if outside or is_link:
             target = Path(os.path.realpath(path))

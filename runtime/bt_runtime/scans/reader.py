@@ -50,6 +50,8 @@ def read_file(file: File) -> Iterator[Slice]:
     except Exception as error:  # parsers raise every kind on damaged input, and the run must go on
         if isinstance(error, OSError) and error.strerror:
             reason = error.strerror
+        elif isinstance(error, MemoryError):
+            reason = "there is not enough memory to read it"
         else:
             reason = str(error) if isinstance(error, ScanError) else f"the file is damaged: {first_line(error)}"
         orphan = kind == "dicom" or (kind is None and bool(_DICOM_NAME.search(name) or _BARE_NAME.fullmatch(name)))

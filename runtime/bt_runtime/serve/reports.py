@@ -4,7 +4,6 @@ import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
-from importlib.metadata import version
 from typing import Any
 
 import cv2
@@ -14,6 +13,7 @@ from highdicom import sc, sr
 from pydicom import Dataset, uid
 from pydicom.sr.codedict import codes
 
+from bt_runtime import __version__
 from bt_runtime.model import ModelInfo
 from bt_runtime.pictures.draw import draw, key_slices
 from bt_runtime.results import Result
@@ -165,7 +165,7 @@ def _equipment(info: ModelInfo, edition: Edition, what: str) -> dict[str, Any]:
     return {
         "manufacturer": PRODUCT,
         "manufacturer_model_name": _short(info.name),
-        "software_versions": (version(PRODUCT), edition.model_version),
+        "software_versions": (__version__, edition.model_version),
         "series_description": f"{PRODUCT} {what}, RESEARCH USE ONLY",
     }
 

@@ -6,6 +6,7 @@ import time
 from collections import Counter
 from pathlib import Path
 
+from pydicom.uid import ExplicitVRLittleEndian, ImplicitVRLittleEndian
 from pynetdicom import AE
 from pynetdicom.association import Association
 
@@ -30,7 +31,7 @@ class Sender:
         self._entity = AE(config.ae_title)
         self._entity.connection_timeout = self._entity.dimse_timeout = _TIMEOUT_SECONDS
         for kind in RESULT_CLASSES:
-            self._entity.add_requested_context(kind)
+            self._entity.add_requested_context(kind, [ExplicitVRLittleEndian, ImplicitVRLittleEndian])
         self._refusals = Counter[Path]()
         self._wait_seconds = self._not_before = 0.0
 
@@ -42,9 +43,10 @@ class Sender:
             association = self._entity.associate(
                 host, port, ae_title=title, tls_args=(self._tls, host) if self._tls else None
             )
-        except OSError:  # its name doesn't resolve
-            outcomes = {"unreachable"}
+        except OSError:
+            outcomes, cause = {"unreachable"}, " (its host name is unknown)"
         else:
+            cause = "" if association.is_established else f" ({self._why_not_established(association)})"
             try:
                 if association.is_established and association.dul.socket and association.dul.socket.socket:
                     # Or each file's last piece waits 40 ms for an acknowledgement.
@@ -55,14 +57,21 @@ class Sender:
         if faults := outcomes - {"sent"}:
             self._wait_seconds = min(_LONGEST_WAIT_SECONDS, 1 if "sent" in outcomes else max(1, 2 * self._wait_seconds))
             self._not_before = time.monotonic() + self._wait_seconds
-            log.warning(
-                "sending to %s: %s; trying again in %.0f s", title, ", ".join(sorted(faults)), self._wait_seconds
-            )
+            said = ", ".join(sorted(faults)) + cause
+            log.warning("sending to %s: %s; trying again in %.0f s", title, said, self._wait_seconds)
         else:
+            log.info("sent %d files to %s", len(waiting), title)
             self._wait_seconds = 0
 
     def close(self) -> None:
         self._entity.shutdown()
+
+    def _why_not_established(self, association: Association) -> str:
+        if association.is_rejected and (answer := association.acceptor.primitive):
+            return f"it rejects {self._entity.ae_title} calling {self._peer.title}: {answer.reason_str}"
+        if association.rejected_contexts:
+            return "it takes neither Comprehensive SR nor Secondary Capture"
+        return "no DICOM answer; check its host, its port and whether it uses TLS"
 
     def _send(self, association: Association, path: Path) -> str:
         try:

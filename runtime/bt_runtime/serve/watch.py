@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from bt_runtime.errors import ScanError
+from bt_runtime.errors import BtError, ScanError
 from bt_runtime.scans import limits
 from bt_runtime.scans.dicom_tags import parse
 from bt_runtime.scans.files import File, find_files
@@ -25,11 +25,14 @@ class Watcher:
 
     def __init__(self, folder: Path, spool: Spool, quiet_seconds: float) -> None:
         self._folder, self._spool, self._quiet_seconds = folder, spool, quiet_seconds
-        self._taken = sqlite3.connect(spool.root / "watched.db", isolation_level=None, check_same_thread=False)
-        self._taken.executescript(
-            "pragma journal_mode = wal; pragma synchronous = normal;"
-            "create table if not exists taken (version primary key)"
-        )
+        try:
+            self._taken = sqlite3.connect(spool.root / "watched.db", isolation_level=None, check_same_thread=False)
+            self._taken.executescript(
+                "pragma journal_mode = wal; pragma synchronous = normal;"
+                "create table if not exists taken (version primary key)"
+            )
+        except sqlite3.Error as error:
+            raise BtError(f"can't use {spool.root / 'watched.db'}: {error}") from error
         self._first_seen: dict[str, float] = {}  # for each version of a file that is not taken yet
 
     def step(self) -> Iterator[None]:
