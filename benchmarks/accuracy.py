@@ -13,17 +13,19 @@ from typing import Any
 
 import cv2
 import numpy as np
-from numpy.typing import NDArray
 from PIL import Image
 from skimage import data as pictures
 
+from bt_export.evaluation.metrics import Answers, overall
+from bt_export.evaluation.statistics import Bootstrap
 from bt_runtime import Classifier
+from bt_runtime.decide import Answer
+from bt_runtime.model import load_model
 from bt_runtime.scans import nifti
 
 Row = dict[str, Any]
 
 _HEALTHY = "notumor"
-_RESAMPLES = 2000
 # Training sees only generated outliers, so all of these are of kinds that it has not seen.
 _NOT_MR = (
     "astronaut brick camera cell checkerboard chelsea clock coffee coins colorwheel grass gravel horse "
@@ -53,8 +55,7 @@ def _lines(options: argparse.Namespace) -> Iterator[str]:
     yield _share("Nickparvar: slices answered `ok`", nick, [row["status"] == "ok" for row in nick])
     yield _share("Nickparvar: accuracy of the `ok` answers", ok, [row["label"] == row["truth"] for row in ok])
     answered = [row for row in nick if row["label"]]
-    confidence = [(row["probabilities"][row["label"]], row["label"] == row["truth"]) for row in answered]
-    yield _figure("Nickparvar: expected calibration error, 15 bins", answered, np.array(confidence), _calibration_error)
+    yield _line("Nickparvar: expected calibration error, 15 bins", answered, _calibration_error(options, answered))
     for title, rows in (("Nickparvar", nick), ("Br35H", br35h)):
         tumours = [row for row in rows if row["truth"] != _HEALTHY]
         yield _share(f"{title}: tumours found", tumours, list(map(_flagged, tumours)))
@@ -89,7 +90,9 @@ def _lines(options: argparse.Namespace) -> Iterator[str]:
 def _predict(options: argparse.Namespace, paths: Sequence[Path]) -> list[Row]:
     command = [str(Path(sys.executable).with_name("bt")), "predict", "--format", "jsonl", *map(str, paths)]
     done = subprocess.run(
-        [*command, "--model", options.model, "--backend", options.backend], capture_output=True, check=True
+        [*command, "--model", options.model, "--backend", options.backend, "--profile", "none"],
+        capture_output=True,
+        check=True,
     )
     return list(map(json.loads, done.stdout.splitlines()))
 
@@ -149,24 +152,24 @@ def _peak_inside(row: Row) -> bool:
     return bool(float(row["x0"]) <= x <= float(row["x1"]) and float(row["y0"]) <= y <= float(row["y1"]))
 
 
-def _calibration_error(pairs: NDArray[Any]) -> float:
-    bins = np.minimum((pairs[:, 0] * 15).astype(int), 14)
-    return float(np.abs(np.bincount(bins, pairs[:, 0] - pairs[:, 1])).sum() / len(pairs))
+def _calibration_error(options: argparse.Namespace, rows: list[Row]) -> dict[str, Any]:
+    info = load_model(options.model).info
+    said = [Answer(row["status"], row["label"], row["probabilities"], None) for row in rows]
+    answers = Answers.of(info, said, np.array([[name == row["truth"] for name in info.classes] for row in rows]))
+    return dict(overall(answers, _bootstrap(rows))["calibration_error"])
 
 
 def _share(title: str, rows: list[Row], values: list[bool]) -> str:
-    return _figure(title, rows, np.array(values), np.mean)
+    return _line(title, rows, _bootstrap(rows).share(np.array(values)))
 
 
-def _figure(title: str, rows: list[Row], values: NDArray[Any], statistic: Any) -> str:
-    """With a bootstrap interval that resamples whole groups."""
-    groups = np.array([row["group"] for row in rows])
-    members, rng = [np.flatnonzero(groups == name) for name in np.unique(groups)], np.random.default_rng(0)
-    draws = (
-        np.concatenate([members[n] for n in rng.integers(len(members), size=len(members))]) for _ in range(_RESAMPLES)
-    )
-    low, high = 100 * np.percentile([statistic(values[draw]) for draw in draws], (2.5, 97.5))
-    return f"{title} | {100 * statistic(values):.1f} % | {low:.1f} to {high:.1f} | {len(rows)} | {len(members)}"
+def _bootstrap(rows: list[Row]) -> Bootstrap:
+    return Bootstrap(np.array([row["group"] for row in rows]))
+
+
+def _line(title: str, rows: list[Row], figure: dict[str, Any]) -> str:
+    value, low, high = (100 * one for one in (figure["value"], *figure["bootstrap"]))
+    return f"{title} | {value:.1f} % | {low:.1f} to {high:.1f} | {len(rows)} | {len({row['group'] for row in rows})}"
 
 
 if __name__ == "__main__":

@@ -42,6 +42,15 @@ class Crop:
 
 def fit(pixels: NDArray[Any], size: int, aspect: float = 1.0) -> tuple[NDArray[np.uint8], Crop] | None:
     """The model's input for an upright slice whose pixels are `aspect` times as tall as wide; None if it is blank."""
+    if (found := windowed(pixels, aspect)) is None:
+        return None
+    # Interpolating at twice the size and then averaging is nearly an area filter, at a fraction of its cost.
+    large = cut_out(*found, 2 * size)
+    return np.asarray(cv2.resize(large, (size, size), interpolation=cv2.INTER_AREA), np.uint8), found[1]
+
+
+def windowed(pixels: NDArray[Any], aspect: float) -> tuple[NDArray[Any], Crop] | None:
+    """The whole slice in bytes, and where its head is."""
     pixels = np.ascontiguousarray(pixels, pixels.dtype if pixels.dtype in _OPENCV_TYPES else np.float32)
     points = survey(pixels)
     black, white = _window(points)
@@ -57,8 +66,7 @@ def fit(pixels: NDArray[Any], size: int, aspect: float = 1.0) -> tuple[NDArray[n
     if pixels.dtype != np.uint8 and black:  # exactly, before any rounding: an offset must not change one byte
         pixels, black, white = np.subtract(pixels, np.float32(black), dtype=np.float32), 0, white - black
     gain = 255 / (white - black)
-    grey = cv2.addWeighted(pixels, gain, pixels, 0, TIE_BREAK - black * gain, dtype=cv2.CV_8U)
-    return _resample(grey, crop, size), crop
+    return cv2.addWeighted(pixels, gain, pixels, 0, TIE_BREAK - black * gain, dtype=cv2.CV_8U), crop
 
 
 def survey(pixels: NDArray[Any]) -> NDArray[np.float32]:
@@ -83,9 +91,7 @@ def _head_crop(area: NDArray[Any], shape: tuple[int, ...], aspect: float) -> Cro
     return Crop(((left + right) * columns - width) / 2, ((top + bottom) * rows - height) / 2, width, height)
 
 
-def _resample(grey: NDArray[Any], crop: Crop, size: int) -> NDArray[np.uint8]:
-    """Interpolate at twice the size, then average: nearly an area filter, at a fraction of its cost."""
-    side = 2 * size
+def cut_out(grey: NDArray[Any], crop: Crop, side: int) -> NDArray[Any]:
     step_x, step_y, left, top = crop.width / side, crop.height / side, crop.left, crop.top
     if max(step_x, step_y) > 2:  # interpolation alone would skip pixels
         rows, columns = grey.shape
@@ -94,5 +100,4 @@ def _resample(grey: NDArray[Any], crop: Crop, size: int) -> NDArray[np.uint8]:
         scale_x, scale_y = shrunk[0] / columns, shrunk[1] / rows
         step_x, step_y, left, top = step_x * scale_x, step_y * scale_y, left * scale_x, top * scale_y
     to_source = np.array([[step_x, 0, left + (step_x - 1) / 2], [0, step_y, top + (step_y - 1) / 2]])
-    large = cv2.warpAffine(grey, to_source, (side, side), flags=cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP)
-    return np.asarray(cv2.resize(large, (size, size), interpolation=cv2.INTER_AREA), np.uint8)
+    return cv2.warpAffine(grey, to_source, (side, side), flags=cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP)

@@ -11,6 +11,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.naive_bayes import GaussianNB
 from torch import nn
 
+from bt_export import selftest
 from bt_export.errors import DataError, ExportError
 from bt_export.fuse import backbone_features, fitted_images, fuse
 from bt_export.graphs import from_torch
@@ -143,3 +144,9 @@ def test_the_gate_refuses_what_it_cannot_mend(tmp_path):
     with pytest.raises(ExportError, match=r"int8 is refused, even with 2 layers in float: accuracy falls"):
         fused(tmp_path / "m.onnx", fitted("softmax"), "int8", calibration_images=IMAGES[:32] // 40)
     assert not list(tmp_path.iterdir())
+
+
+def test_the_gate_counts_the_self_test(tmp_path, monkeypatch):
+    monkeypatch.setitem(selftest._TOLERANCES, "int8", -1)
+    with pytest.raises(ExportError, match=r"even with 2 layers in float: .* fails the model's self-test"):
+        fused(tmp_path / "m.onnx", fitted("softmax"), "int8")

@@ -1,3 +1,5 @@
+import sys
+
 import numpy as np
 import onnx
 import pytest
@@ -7,7 +9,8 @@ from bt_export.calibration import calibrated, choose_thresholds
 from bt_export.equalise import equalised
 from bt_export.errors import ExportError
 from bt_export.export import export
-from bt_export.heads.fitting import softmax_head
+from bt_export.heads.families import HEADS
+from bt_export.heads.fitting import softmax_head, usable_heads
 from bt_export.heads.lowering import Head, lower
 from bt_export.recipe import Abstaining
 from bt_export.rewrites import with_packed_stem
@@ -20,11 +23,22 @@ from tests.helpers import head, json_lines, put, run
 
 
 def test_from_the_command_line_to_predictions(trained, classes_folder, tmp_path):
-    done = run("bt-export", "export", trained.folder, "--output", tmp_path / "m.onnx", "--head", "knn,softmax,svm")
+    done = run(
+        "bt-export",
+        "export",
+        trained.folder,
+        "--output",
+        tmp_path / "m.onnx",
+        "--head",
+        "knn,softmax,svm",
+        "--name",
+        "mine",
+    )
     assert done.returncode == 0, done.stderr
     info = load_model(tmp_path / "m.onnx").info
     assert info.scores["heads"][info.head] == max(info.scores["heads"].values())
     assert (info.classes, list(info.scores["heads"])) == (CLASSES, ["knn", "softmax", "svm"])
+    assert info.name == "mine"
     assert str(tmp_path.parent).encode() not in (tmp_path / "m.onnx").read_bytes()
     done = run("bt", "predict", classes_folder / "light", "--model", tmp_path / "m.onnx", "--format", "jsonl")
     assert np.mean([row["label"] == "light" for row in json_lines(done.stdout)]) > 0.9
@@ -60,6 +74,18 @@ def test_a_graph_that_disagrees_is_not_written(trained, tmp_path, monkeypatch, p
     with pytest.raises(ExportError, match="nothing was written"):
         export(trained, output)
     assert output.read_bytes() == b"the good one"
+
+
+def test_heads_whose_library_is_missing(trained, monkeypatch):
+    monkeypatch.setitem(sys.modules, "xgboost", None)
+    assert set(HEADS) - set(usable_heads(trained.plan.recipe, ["all"])) == {"xgboost", "stack"}
+    with pytest.raises(ExportError, match=r"xgboost is not installed.*boosting"):
+        usable_heads(trained.plan.recipe, ["stack"])
+
+
+def test_an_output_that_is_no_model_is_kept(trained, tmp_path):
+    done = run("bt-export", "export", trained.folder, "--output", put(tmp_path / "labels.csv", b"mine"))
+    assert (done.returncode, (tmp_path / "labels.csv").read_bytes()) == (2, b"mine")
 
 
 def test_an_unknown_head_or_run_is_named(trained, tmp_path):

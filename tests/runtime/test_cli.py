@@ -12,6 +12,7 @@ import termios
 import time
 import zipfile
 from html.parser import HTMLParser
+from importlib.metadata import version
 
 import cv2
 import pytest
@@ -83,7 +84,7 @@ def test_replacing_keeps_the_mode_and_the_link(tmp_path):
     assert (private.read_bytes(), private.stat().st_mode & 0o777) == (b"new", 0o600)
 
 
-@pytest.mark.parametrize("output", ["1 healthy.jpg", "3 series", "no/such/folder.csv", "/dev/full"])
+@pytest.mark.parametrize("output", ["1 healthy.jpg", "3 series", "no/such/folder.csv", "r.json", "/dev/full"])
 def test_an_impossible_output_is_one_line(scans, output):
     before = (scans / "1 healthy.jpg").read_bytes()
     done = run("bt", "predict", "1 healthy.jpg", "--output", output, cwd=scans)
@@ -115,6 +116,10 @@ def test_a_terminal_gets_a_progress_bar(scans):
 @pytest.mark.parametrize("arguments", [[], ["predict"], ["predict", "a", "--threads", "0"], ["info", "nothing"]])
 def test_a_wrong_call_exits_with_2(arguments):
     assert run("bt", *arguments).returncode == 2
+
+
+def test_version():
+    assert run("bt", "--version").stdout == f"bt-edge {version('bt-edge')}\n"
 
 
 def test_info():
@@ -172,3 +177,4 @@ def test_overlays(tmp_path):
     assert orange[0] == 0
     assert all(0.002 < share < 0.1 for share in orange[1:])
     assert run("bt", "predict", tmp_path / "b.png", "--overlays", folder).returncode == 2
+    assert len(json_lines(run("bt", "predict", tmp_path, "--format", "jsonl").stdout)) == 2, "they are no scans"

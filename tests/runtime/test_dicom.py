@@ -287,6 +287,18 @@ def test_a_copy_is_left_out(classifier, clean, tmp_path, change, tags):
     assert found.notes == ("left out 1 repeated copies of slices",)
 
 
+def test_a_damaged_copy_does_not_split_its_series(classifier, tmp_path):
+    put(tmp_path / "copy.dcm", dicom_bytes(mr_slice(SLICES[1], 1))[:5000])
+    (found,) = classifier.predict_many(write_series(tmp_path, SLICES))
+    assert (found.status, found.notes, len(found.slices)) == ("uncertain", (), 7)
+
+
+def test_bytes_in_big_endian_words(tmp_path):
+    dataset = mr_slice(head(), syntax=uid.ExplicitVRBigEndian)
+    dataset.PixelData = head().view("<u2").byteswap().tobytes()
+    assert np.array_equal(pixels_of(write(tmp_path, [dataset])), [head()])
+
+
 def test_without_geometry_numbers_give_the_order(classifier, clean, tmp_path):
     absent = dict.fromkeys(("ImageOrientationPatient", "ImagePositionPatient", "PixelSpacing"))
     found = classifier.predict(write(tmp_path, [mr_slice(p, i, **absent) for i, p in enumerate(SLICES)][::-1]))

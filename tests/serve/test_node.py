@@ -137,7 +137,7 @@ def test_sending_waits_for_the_pacs_under_the_same_uids_and_only_then_deletes(se
     port, spool = free_port(), tmp_path / "spool"
     service = serve(*node(spool, "--send-to", f"PACS@127.0.0.1:{port}", "--keep-hours", 0))
     service.store(write_series(tmp_path / "scan", stack()))
-    until(lambda: "trying again in 2 s" in service.log)
+    until(lambda: "uses TLS); trying again in 2 s" in service.log)
     assert len(list(spool.glob("series/*/images/*"))) == 6
     archive = pacs(port=port, script=[0xA700] * 4)
     until(lambda: not any(spool.glob("series/*")))
@@ -148,6 +148,16 @@ def test_sending_waits_for_the_pacs_under_the_same_uids_and_only_then_deletes(se
     until(lambda: len(archive.reports()) == 2)
     (result,) = records(spool)[0]["results"]
     assert (result["status"], "6 earlier files are gone" in result["reason"]) == ("uncertain", True)
+
+
+def test_the_log_says_why_the_pacs_takes_nothing(serve, pacs, tmp_path):
+    archive = pacs()
+    archive.server.ae.require_called_aet = True
+    service = serve(*node(tmp_path / "spool", "--send-to", archive.address))
+    service.store(write_series(tmp_path / "scan", stack("T")))
+    until(lambda: "it rejects BT calling PACS: Called AE title not recognised" in service.log)
+    archive.server.ae.require_called_aet = False
+    until(lambda: "sent 2 files to PACS" in service.log)
 
 
 def test_what_keeps_failing_is_set_aside_and_the_rest_goes_on(serve, pacs, tmp_path):

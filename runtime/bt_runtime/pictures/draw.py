@@ -8,7 +8,7 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
-from bt_runtime.fit import Crop, fit
+from bt_runtime.fit import Crop, cut_out, windowed
 from bt_runtime.model import ModelInfo
 from bt_runtime.results import Result
 from bt_runtime.scans.files import find_again
@@ -42,18 +42,19 @@ def draw(slices: Iterable[tuple[int, Result]], size: int) -> Iterator[tuple[int,
             if found.frame in wanted and not isinstance(found.content, Refusal):
                 number, result = wanted[found.frame]
                 upright = found.view.upright(found.content)
-                if fitted := fit(upright, size, found.view.aspect):
-                    yield number, _with_map(*fitted, result, found, found.content.shape)
+                if head := windowed(upright, found.view.aspect):
+                    yield number, _with_map(cut_out(*head, size), head[1], result, found, found.content.shape)
 
 
 def _with_map(grey: NDArray[Any], crop: Crop, result: Result, found: Slice, shape: tuple[int, ...]) -> NDArray[Any]:
     picture, size = cv2.cvtColor(grey, cv2.COLOR_GRAY2BGR), len(grey)
     if result.tumour_map is not None and result.tumour_map.any():
-        heat = cv2.resize(
-            result.tumour_map * np.float32(_HEAT_OPACITY / 255), (size, size), interpolation=cv2.INTER_CUBIC
-        )
-        colour = cv2.merge([np.full_like(grey, level) for level in _HEAT_BGR])
-        picture = cv2.blendLinear(picture, colour, 1 - heat, np.maximum(heat, 0))
+        heat = cv2.resize(result.tumour_map, (size, size), interpolation=cv2.INTER_CUBIC)
+        x, y, width, height = cv2.boundingRect(heat)
+        lit = np.s_[y : y + height, x : x + width]
+        opacity = heat[lit] * np.float32(_HEAT_OPACITY / 255)
+        colour = cv2.merge([np.full_like(grey[lit], level) for level in _HEAT_BGR])
+        picture[lit] = cv2.blendLinear(picture[lit], colour, 1 - opacity, opacity)
     if result.lesion:
         box = found.view.box_to_upright(result.lesion.box, shape)
         x0, y0, x1, y1 = (round(value * size) for value in crop.fractions(box))
