@@ -29,7 +29,8 @@ def cost(case: Case) -> Record:
         session = onnxruntime.InferenceSession(model.data, options, providers=["CPUExecutionProvider"])
         session.run(None, {INPUT: np.zeros((1, *model.info.input_shape), np.uint8)})
         events = json.loads(Path(session.end_profiling()).read_bytes())
-    nodes = [event["args"] for event in events if event["cat"] == "Node" and event["args"]["op_name"] not in _NO_WORK]
+    ran = (event["args"] for event in events if event["name"].endswith("_kernel_time"))
+    nodes = [node for node in ran if node["op_name"] not in _NO_WORK]
     sizes = [math.prod(_shape(node, "output")) * _BYTES[model.info.precision] for node in nodes]
     tensors = stored_tensors(model)
     network, head = ([one for one in tensors if one.name.startswith("head/") == wanted] for wanted in (False, True))

@@ -94,11 +94,11 @@ def load_slices(sources: Sequence[Path], rules: Labels, size: int) -> tuple[Slic
         raise DataError("found no scans in the data")
     types = (object, bool, np.float32, np.float32, bool, object, np.int64, object, np.int64)
     names, *others = (np.array(c, t) for c, t in zip(zip(*rows, strict=True), types, strict=True))
-    pixels = (
+    fitted, larger = (
         np.frombuffer(data, np.uint8).reshape(len(rows), side, side)
         for data, side in zip((images, canvases), _sides(size), strict=True)
     )
-    return Slices(names, *pixels, *others), classes
+    return Slices(names, fitted, larger, *others), classes
 
 
 def _sides(size: int) -> tuple[int, int]:

@@ -3,12 +3,14 @@
 import asyncio
 import contextlib
 import hmac
+import io
 import ipaddress
 import logging
 import tempfile
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import IO, Any
 
 from aiohttp import BodyPartReader, web
@@ -23,7 +25,7 @@ from bt_runtime.serve.config import Config
 
 log = logging.getLogger(__name__)
 
-_IN_MEMORY_BYTES = 2**20  # of a request; the rest goes to a file without a name
+_IN_MEMORY_BYTES = 2**20  # a larger request goes to files without names
 _CHUNK_BYTES = 2**18
 _PATIENCE_SECONDS = 30
 _MAX_PARTS = 512
@@ -42,8 +44,9 @@ class _Upload:
     """One request's files."""
 
     most_bytes: float
-    folder: str | None
+    folder: Path | None
     stack: contextlib.ExitStack
+    is_small: bool
     size: int = 0
 
     async def files(self, request: web.Request) -> list[File]:
@@ -66,8 +69,8 @@ class _Upload:
         return found
 
     async def _saved(self, read: Callable[[int], Awaitable[bytes]]) -> IO[bytes]:
-        room = max(1, _IN_MEMORY_BYTES - self.size)
-        stream = self.stack.enter_context(tempfile.SpooledTemporaryFile(room, dir=self.folder))  # noqa: SIM115
+        # Not a spooled file, which zipfile can't read before Python 3.11.
+        stream = io.BytesIO() if self.is_small else self.stack.enter_context(tempfile.TemporaryFile(dir=self.folder))  # noqa: SIM115
         while chunk := await asyncio.wait_for(read(_CHUNK_BYTES), _PATIENCE_SECONDS):
             self.size += len(chunk)
             if self.size > self.most_bytes:
@@ -108,7 +111,8 @@ class _Routes:
         self._admitted += 1
         try:
             with contextlib.ExitStack() as stack:
-                upload = _Upload(config.max_upload_mb * 1e6, str(config.spool) if config.spool else None, stack)
+                is_small = 0 < (request.content_length or 0) <= _IN_MEMORY_BYTES
+                upload = _Upload(config.max_upload_mb * 1e6, config.spool, stack, is_small)
                 try:
                     files = await upload.files(request)
                 except _Refused as refusal:
