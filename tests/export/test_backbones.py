@@ -10,7 +10,7 @@ from bt_export import precision
 from bt_export.body import Body
 from bt_export.fuse import fitted_images
 from bt_export.graphs import join
-from bt_export.heads.families import softmax_head
+from bt_export.heads.fitting import softmax_head
 from bt_export.heads.lowering import Head, lower
 from bt_export.networks import LesionNet
 from bt_export.recipe import Enhancement, Features, Network

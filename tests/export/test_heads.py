@@ -22,7 +22,7 @@ from sklearn.tree import DecisionTreeClassifier
 from xgboost import XGBClassifier
 
 from bt_export.errors import ExportError
-from bt_export.heads.families import softmax_head
+from bt_export.heads.fitting import softmax_head
 from bt_export.heads.lowering import Head, lower
 
 pytestmark = pytest.mark.filterwarnings("ignore:X does not have valid feature names")
