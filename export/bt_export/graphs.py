@@ -1,8 +1,10 @@
 """Make the body's ONNX graph from torch, and join a body and a head into one."""
 
+import io
 import logging
 import warnings
 from collections.abc import Sequence
+from contextlib import redirect_stdout
 
 import onnx
 import torch
@@ -27,7 +29,7 @@ def from_torch(module: nn.Module, example: Tensor, outputs: Sequence[str], dynam
     for name in ("torch.onnx", "onnxscript", "onnx_ir"):
         logging.getLogger(name).setLevel(logging.ERROR)
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), redirect_stdout(io.StringIO()):  # older onnxscript prints its progress
             warnings.simplefilter("ignore")  # the exporter's own deprecations
             program = torch.onnx.export(
                 module.eval(),

@@ -47,16 +47,19 @@ def run_exactly(graph: onnx.ModelProto, images: NDArray[np.uint8], fused: bool =
 
 
 def check_agreement(found: dict[str, Outputs], expected: dict[str, NDArray[Any]], head: Head) -> None:
-    """`expected` holds the source backbone's outputs; the probabilities are those of `head` on its features."""
-    probabilities = head.predict_proba(expected[FEATURES])
+    """`expected` holds the source backbone's outputs.
+
+    The head is checked on each engine's own features: among thousands of splits, some lie within their rounding.
+    """
     for engine, outputs in found.items():
         for name, wanted in expected.items():
             error = np.abs(outputs[name] - wanted).max() / max(1, np.abs(wanted).max())
             if not error <= _FEATURE_TOLERANCE:
                 raise ExportError(f"on {engine}, the graph's {name} are off by {error:.2g}; nothing was written")
+        probabilities = head.predict_proba(outputs[FEATURES])
         off = ~(np.abs(outputs[PROBABILITIES] - probabilities).max(axis=1) <= _PROBABILITY_TOLERANCE)
         if off.sum() > _STEPPED_SHARE * len(off):
             raise ExportError(
-                f"on {engine}, the graph's probabilities differ from the trained pipeline's on {off.sum()} of "
+                f"on {engine}, the graph's probabilities differ from the trained head's on {off.sum()} of "
                 f"{len(off)} slices; nothing was written"
             )
