@@ -18,4 +18,4 @@ fi
 "$prefix/bin/python" "$(echo wheels/pip-*.whl)/pip" --isolated install --quiet --no-index --no-deps --force-reinstall wheels/*.whl
 cp -R model.onnx bt-serve.service profiles "$prefix/"
 "$prefix/bin/bt" selftest "$prefix/model.onnx"
-echo "installed: $prefix/bin/bt"
+echo "installed; next: $prefix/bin/bt predict SCANS --model $prefix/model.onnx"

@@ -126,7 +126,7 @@ int main(int argc, char **argv) {
         fputs(statuses[*(int64_t *)data(outputs[STATUS])], stdout);
         if (label >= 0) print_class(classes, label);
         for (size_t c = 0; label >= 0 && c < count(outputs[PROBABILITIES]); c++) printf("\t%.6f", probabilities[c]);
-        putchar('\n');
+        if (putchar('\n') == EOF || fflush(stdout)) fail("the output", "can't be written");
     }
 
     allocator->Free(allocator, stored);
