@@ -21,11 +21,13 @@ from bt_export.networks.base import Net
 from bt_export.run import Data, Run
 from bt_export.training.batches import Batch, Batches
 from bt_export.training.loss import label_loss, training_loss
+from bt_export.training.memory import kept_memory
 from bt_export.training.schedule import epochs_since_best, image_scale, is_finished, learning_rate, new_optimiser
 
 log = logging.getLogger(__name__)
 
 
+@kept_memory()
 def train(run: Run, device_name: str = "auto", data: Data | None = None) -> None:
     """Train to the end of the schedule, from the run's checkpoint if it has one."""
     device, schedule, seed = choose_device(device_name), run.plan.recipe.schedule, run.plan.seed
