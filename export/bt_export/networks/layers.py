@@ -22,7 +22,7 @@ class SprElu(nn.Module):
         self.a = nn.Parameter(torch.full((channels,), 0.25))
 
     def forward(self, u: Tensor) -> Tensor:
-        a = self.a.clamp(-1, 1).reshape(-1, *[1] * (u.ndim - 2))
+        a = self.a.clamp(-1.0, 1.0).reshape(-1, *[1] * (u.ndim - 2))
         return functional.relu(u) - functional.relu(-a * u / (1 + u.abs()))
 
 
