@@ -16,6 +16,7 @@ from bt_runtime.errors import BtError, EngineError, UnavailableError, missing_ex
 from bt_runtime.formats import printable
 from bt_runtime.model import load_model
 from bt_runtime.serve import config
+from bt_runtime.stopping import stop_at_once
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -113,6 +114,7 @@ def _selftest(options: argparse.Namespace) -> int:
 def _build(options: argparse.Namespace) -> int:
     from bt_runtime.engines.tensorrt import build_ahead
 
+    stop_at_once()  # TensorRT would swallow an exception, and build on
     print(build_ahead(load_model(options.model, "tensorrt"), options.device, options.cache_dir))
     return 0
 

@@ -11,6 +11,7 @@ import sys
 import termios
 import time
 import zipfile
+from functools import partial
 from html.parser import HTMLParser
 from importlib.metadata import version
 
@@ -65,7 +66,8 @@ def test_output_takes_its_format_from_its_ending(scans, tmp_path):
 def test_a_stopped_run_keeps_the_old_output(scans, tmp_path, stop):
     output = put(tmp_path / "r.jsonl", b"old")
     arguments = command("bt", "predict", *["1 healthy.jpg"] * 30_000, "--output", output)
-    with subprocess.Popen(arguments, cwd=scans, stderr=subprocess.PIPE, text=True) as process:
+    heed = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # pytest may be a background job, which ignores it
+    with subprocess.Popen(arguments, cwd=scans, stderr=subprocess.PIPE, text=True, preexec_fn=heed) as process:
         while not any(path.stat().st_size for path in tmp_path.glob(".*.part")):
             assert process.poll() is None
             time.sleep(0.02)

@@ -2,6 +2,7 @@
 
 import os
 import resource
+import signal
 import subprocess
 import sys
 import textwrap
@@ -38,6 +39,18 @@ def test_a_stop_lands_whatever_a_library_makes_of_it(name, status, library):
         f"try: signal.raise_signal(signal.{name})\nexcept BaseException: {library}\n" + "time.sleep(0.1)\n" * 99
     )
     assert (done.returncode, done.stderr) == (status, "bt: interrupted\n")
+
+
+@pytest.mark.parametrize("package", ["bt_runtime", "bt_export", "bt_bench"])
+def test_a_stop_while_libraries_load_is_quiet(package, tmp_path):
+    put(tmp_path / "numpy.py", b"import signal; signal.raise_signal(signal.SIGINT)")
+    done = subprocess.run(
+        [sys.executable, "-m", package],
+        capture_output=True,
+        env=os.environ | {"PYTHONPATH": str(tmp_path)},
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    )
+    assert (done.returncode, done.stderr) == (-signal.SIGINT, b"")
 
 
 def test_cleaning_up_is_not_cut_short():

@@ -1,0 +1,16 @@
+"""Starts `bt-bench`."""
+
+import sys
+
+from bt_runtime.stopping import stop_at_once
+
+
+def main() -> int:
+    stop_at_once()
+    from bt_bench import cli
+
+    return cli.main()
+
+
+if __name__ == "__main__":
+    sys.exit(main())
