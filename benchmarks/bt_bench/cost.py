@@ -12,6 +12,7 @@ import onnxruntime
 
 from bt_bench.case import Case, Record
 from bt_runtime.model import INPUT, load_model, stored_tensors
+from bt_runtime.threads import usable_cores
 
 _BYTES = {"fp32": 4, "fp16": 2, "int8": 1, "int8-symmetric": 1}
 _NO_WORK = ("QuantizeLinear", "DequantizeLinear", "Cast", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity")
@@ -46,7 +47,9 @@ def cost(case: Case) -> Record:
 
 def peak(case: Case) -> Record:
     """The best of several large FP32 matrix products on all cores; by onnxruntime, as numpy's can be half as fast."""
-    session = onnxruntime.InferenceSession(_product_graph(), providers=["CPUExecutionProvider"])
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = usable_cores()  # its default ignores affinity masks and quotas
+    session = onnxruntime.InferenceSession(_product_graph(), options, providers=["CPUExecutionProvider"])
     matrix, times = np.random.default_rng(0).random((_MATRIX_SIDE, _MATRIX_SIDE), np.float32), list[float]()
     while len(times) < 3 or sum(times) < case.seconds / 4:
         started = time.perf_counter()

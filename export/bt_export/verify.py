@@ -13,6 +13,7 @@ from bt_runtime import Classifier
 from bt_runtime.engines import installed
 from bt_runtime.engines.base import Outputs
 from bt_runtime.model import FEATURES, INPUT, PROBABILITIES, Model, ModelInfo, parse_model
+from bt_runtime.threads import usable_cores
 
 _CPU_ENGINES = ("onnxruntime", "openvino")
 _FEATURE_TOLERANCE = 1e-3
@@ -37,6 +38,7 @@ def on_engines(graph: onnx.ModelProto, info: ModelInfo, images: NDArray[np.uint8
 def run_exactly(graph: onnx.ModelProto, images: NDArray[np.uint8], fused: bool = False) -> Outputs:
     """Without fusing, INT8 is worked out in floats, which no CPU saturates. With it, it is as the runtime has it."""
     options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = usable_cores()  # its default ignores affinity masks and quotas
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     if not fused:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL

@@ -14,6 +14,7 @@ from torch.nn import functional
 from bt_export.errors import ExportError
 from bt_export.graphs import STEP
 from bt_runtime.model import INPUT
+from bt_runtime.threads import usable_cores
 
 _AS_IN_TORCH = ("Abs", "Add", "Div", "Erf", "Exp", "Log", "MatMul", "Mul", "Neg", "Relu", "Sigmoid", "Sub")
 _LAYOUTS = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")
@@ -96,7 +97,7 @@ class Tail:
         del graph.output[:]
         graph.output.extend(onnx.ValueInfoProto(name=name) for name in self._names)
         options = onnxruntime.SessionOptions()
-        options.log_severity_level = 3
+        options.log_severity_level, options.intra_op_num_threads = 3, usable_cores()
         options.add_session_config_entry("session.force_spinning_stop", "1")
         probe = onnx.helper.make_model(graph, opset_imports=model.opset_import, ir_version=model.ir_version)
         self._session = onnxruntime.InferenceSession(
