@@ -14,6 +14,7 @@ from tqdm import trange
 
 from bt_export.errors import RecipeError
 from bt_export.graphs import blank_images, from_torch
+from bt_export.memory import kept_memory
 from bt_export.networks.base import Net, Outputs
 from bt_export.networks.layers import POOLINGS
 from bt_export.recipe import Features
@@ -63,6 +64,7 @@ class Body(nn.Module):
             outputs.append(self.brain(_shortened(outputs[0])).sigmoid().squeeze(1))
         return tuple(outputs)
 
+    @kept_memory()
     @torch.no_grad()
     def infer(self, images: NDArray[np.uint8]) -> dict[str, NDArray[Any]]:
         found: dict[str, NDArray[Any]] = {}  # filled in place: small pieces among the large ones would pin the heap

@@ -1,5 +1,6 @@
 """Starts `bt`."""
 
+import os
 import sys
 
 from bt_runtime.stopping import stop_at_once
@@ -7,6 +8,7 @@ from bt_runtime.stopping import stop_at_once
 
 def main() -> int:
     stop_at_once()
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # nothing here needs its threads, which spin as they start
     from bt_runtime import cli
 
     return cli.main()

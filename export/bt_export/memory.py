@@ -12,7 +12,7 @@ _USUAL = {_MMAP_MAX: 2**16, _MMAP_THRESHOLD: 2**25, _TRIM_THRESHOLD: 2**26}  # w
 
 @contextmanager
 def kept_memory() -> Iterator[None]:
-    """Over twice as fast for `mica` on a CPU, for half as much memory again."""
+    """`mica` trains over twice as fast on a CPU, in about 1.6 times the memory."""
     if platform.libc_ver()[0] != "glibc":
         yield
         return
