@@ -38,6 +38,7 @@ def test_results_are_valid_and_say_what_was_found(classifier, tmp_path, name):
     assert (report.VerificationFlag, report.ContentTemplateSequence[0].TemplateIdentifier) == ("UNVERIFIED", "1500")
     assert {str(pydicom.dcmread(path).PatientName) for path in paths} == {str(source.get("PatientName", ""))}
     assert len({pydicom.dcmread(path).StudyInstanceUID for path in paths}) == 1
+    assert list(report.SoftwareVersions)[1] == "int8 abc"
     content = report.content
     (group,) = content.get_planar_roi_measurement_groups() if result.lesion else content.get_image_measurement_groups()
     assert group.finding_type.value == classifier.info.codes.get(result.label, [result.label])[0]

@@ -165,7 +165,7 @@ def _equipment(info: ModelInfo, edition: Edition, what: str) -> dict[str, Any]:
     return {
         "manufacturer": PRODUCT,
         "manufacturer_model_name": _short(info.name),
-        "software_versions": (__version__, edition.model_version),
+        "software_versions": [__version__, edition.model_version],
         "series_description": f"{PRODUCT} {what}, RESEARCH USE ONLY",
     }
 
