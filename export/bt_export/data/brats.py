@@ -41,7 +41,8 @@ def write_slices(root: Path, output: Path, sequences: Sequence[str], grades_file
                 raise DataError(f"{path} and its mask lie on different grids; resample one to the other")
             for frame, pixels, box in _labelled(scan, mask, step):
                 name = f"{number:04}-{index}-{frame:03}.png"
-                (output / name).write_bytes(cv2.imencode(".png", pixels)[1].data)
+                with atomic_write(output / name, durable=False) as stream:
+                    stream.write(cv2.imencode(".png", pixels)[1].data)
                 rows.append((name, grade if box else "notumor", patient, *box))
     with atomic_write(output / "slices.csv", "w", encoding="utf-8", newline="") as stream:
         csv.writer(stream).writerows([("path", "label", "group", "x0", "y0", "x1", "y1"), *rows])
