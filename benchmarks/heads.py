@@ -19,10 +19,10 @@ from sklearn.svm import SVC
 from sklearn.tree import DecisionTreeClassifier
 from xgboost import XGBClassifier
 
-from bt_export.body import Body
+from bt_export.graph.body import Body
 from bt_export.heads.lowering import Head, lower
 from bt_export.networks import new_network
-from bt_export.recipe import Features, load_recipe
+from bt_export.recipes.tables import Features, load_recipe
 
 _REFERENCES, _WIDTH = 5618, 256
 

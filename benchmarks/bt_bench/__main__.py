@@ -2,7 +2,7 @@
 
 import sys
 
-from bt_runtime.stopping import stop_at_once
+from bt_runtime.support import stop_at_once
 
 
 def main() -> int:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from bt_runtime.engines.base import Mode
+from bt_runtime.engines import Mode
 
 Work = Literal["model", "files"]
 

@@ -15,12 +15,11 @@ from bt_bench.plan import Bench, choose_models, is_variant
 from bt_bench.plot import plot
 from bt_bench.samples import list_scans, write_phantoms
 from bt_bench.tables import FORMATS
-from bt_runtime.atomic import check_writable
-from bt_runtime.command import add_engine_arguments, new_parser, positive, run_command, say, text_output
-from bt_runtime.engines import ENGINES
+from bt_runtime.cli import add_engine_arguments, new_parser, positive, run_command, say, text_output
+from bt_runtime.engines import ENGINES, Profile, default_path
 from bt_runtime.errors import BtError
-from bt_runtime.profile import Profile, default_path
 from bt_runtime.scans.reader import is_scan
+from bt_runtime.support import check_writable
 
 _GENERATED_FILES = 512
 _ENDINGS = {".md": "markdown", ".csv": "csv", ".json": "json"}

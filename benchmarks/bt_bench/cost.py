@@ -12,7 +12,7 @@ import onnxruntime
 
 from bt_bench.case import Case, Record
 from bt_runtime.model import INPUT, load_model, stored_tensors
-from bt_runtime.threads import usable_cores
+from bt_runtime.support import usable_cores
 
 _BYTES = {"fp32": 4, "fp16": 2, "int8": 1, "int8-symmetric": 1}
 _NO_WORK = ("QuantizeLinear", "DequantizeLinear", "Cast", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity")

@@ -14,7 +14,7 @@ from bt_bench.case import Case, Record
 from bt_bench.samples import list_scans
 from bt_runtime import BtError, Classifier
 from bt_runtime.classify import classify
-from bt_runtime.engines.base import Outputs
+from bt_runtime.engines import Outputs
 from bt_runtime.filters import filtered
 from bt_runtime.fit import fit
 from bt_runtime.inputs import jobs

@@ -13,10 +13,9 @@ import bt_models
 from bt_bench.case import Case, Record, Report, Row, Work
 from bt_bench.child import apart
 from bt_runtime import Classifier
-from bt_runtime.engines import installed
+from bt_runtime.engines import Profile, installed
 from bt_runtime.errors import BtError, EngineError, UnavailableError
 from bt_runtime.model import ModelInfo, load_model
-from bt_runtime.profile import Profile
 
 _LEAST_AGREEMENT = 0.97  # of a row that a profile may take
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from html import escape
 
 from bt_bench.case import Row
-from bt_runtime.formats import printable
+from bt_runtime.support import printable
 
 _COLOURS = ("#1f77b4", "#d62728", "#2ca02c", "#9467bd", "#ff7f0e", "#17becf", "#8c564b", "#7f7f7f")
 _WIDTH, _HEIGHT, _MARGIN, _LINE = 340, 240, 60, 18

@@ -12,7 +12,7 @@ from importlib.metadata import distributions
 from pathlib import Path
 from statistics import fmean
 
-from bt_runtime.threads import read_text, usable_cores
+from bt_runtime.support import read_text, usable_cores
 
 _LIBRARIES = re.compile(r"bt.edge|onnxruntime|openvino|opencv.*|tensorrt(.rtx)?")
 _SETS = r"\b(avx2|avx512f|avx512_vnni|avx512_bf16|avx_vnni|amx_int8|asimd|asimddp|i8mm)\b"

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import IO
 
 from bt_bench.case import Record, Report, Row
-from bt_runtime.formats import aligned, csv_cell, printable
+from bt_runtime.support import aligned, csv_cell, printable
 
 
 def _shown(row: Row) -> Record:

@@ -16,9 +16,9 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from bt_runtime import BtError
-from bt_runtime.atomic import atomic_write
-from bt_runtime.command import new_parser, run_command
+from bt_runtime.cli import new_parser, run_command
 from bt_runtime.model import load_model
+from bt_runtime.support import atomic_write
 
 _DEVICES = Path(__file__).resolve().parents[1]
 _NEWEST_GLIBC = 35  # 2.35, as in Ubuntu 22.04 and JetPack 6

@@ -2,12 +2,12 @@
 
 import sys
 
-from bt_runtime.stopping import stop_at_once
+from bt_runtime.support import stop_at_once
 
 
 def main() -> int:
     stop_at_once()
-    from bt_export import cli
+    from bt_export.cli import main as cli
 
     return cli.main()
 

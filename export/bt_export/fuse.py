@@ -13,12 +13,12 @@ from numpy.typing import NDArray
 from onnx import compose, helper, numpy_helper, version_converter
 from torch import Tensor, nn
 
-from bt_export import finish
 from bt_export.errors import DataError, ExportError
-from bt_export.gate import Evidence
-from bt_export.graphs import blank_images, from_torch
+from bt_export.graph import finish
+from bt_export.graph.compose import blank_images, from_torch
+from bt_export.graph.verify import run_exactly
 from bt_export.heads.lowering import IR_VERSION, OPSET, Head, lower
-from bt_export.verify import run_exactly
+from bt_export.quantise.gate import Evidence
 from bt_runtime.errors import first_line
 from bt_runtime.fit import fit
 from bt_runtime.inputs import Input, jobs

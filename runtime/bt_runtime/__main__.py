@@ -3,13 +3,13 @@
 import os
 import sys
 
-from bt_runtime.stopping import stop_at_once
+from bt_runtime.support import stop_at_once
 
 
 def main() -> int:
     stop_at_once()
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # nothing here needs its threads, which spin as they start
-    from bt_runtime import cli
+    from bt_runtime.cli import main as cli
 
     return cli.main()
 

@@ -14,15 +14,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bt_runtime.classify import Run, classify
+from bt_runtime.decision.results import Result
 from bt_runtime.engines import choose_engine
 from bt_runtime.engines.base import Mode, Outputs, Settings
 from bt_runtime.errors import BtError, ModelError
 from bt_runtime.inputs import NO_SCANS, Input, Job, Scope, in_chunks, jobs
 from bt_runtime.model import Model, ModelInfo, load_model
-from bt_runtime.results import Result
 from bt_runtime.scans.slices import Slice
 from bt_runtime.series import Classified, Gatherer
-from bt_runtime.threads import ordered_map, usable_cores
+from bt_runtime.support import ordered_map, usable_cores
 
 # Files are read in Python, which feeds no more threads than this; further ones only cost memory.
 _MAX_DEFAULT_THREADS = 8

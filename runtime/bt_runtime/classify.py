@@ -10,12 +10,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bt_runtime.decide import Answer, answer
+from bt_runtime.decision.locate import locate
+from bt_runtime.decision.results import Lesion, Result
 from bt_runtime.engines.base import Outputs
 from bt_runtime.filters import filtered
-from bt_runtime.fit import Crop, fit
-from bt_runtime.locate import locate
+from bt_runtime.fit import fit
 from bt_runtime.model import BRAIN_SCORE, PROBABILITIES, TUMOUR_MAP, ModelInfo
-from bt_runtime.results import Lesion, Result
+from bt_runtime.preprocess import Crop
 from bt_runtime.scans.slices import Place, Refusal, Slice
 from bt_runtime.series import Classified
 

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from bt_runtime.decision.results import Probabilities, Result, Status
 from bt_runtime.model import ModelInfo, Thresholds
-from bt_runtime.results import Probabilities, Result, Status
 
 _MIN_BRAIN_SHARE = 0.2
 _GAP = 1.75  # times the usual step

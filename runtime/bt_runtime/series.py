@@ -7,8 +7,8 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from bt_runtime.decide import judge_series
+from bt_runtime.decision.results import Result
 from bt_runtime.model import ModelInfo
-from bt_runtime.results import Result
 from bt_runtime.scans.geometry import Plane, dot
 from bt_runtime.scans.slices import Place, Refusal
 

@@ -7,9 +7,8 @@ import tarfile
 
 import pytest
 
-from bt_runtime.engines import ENGINES
+from bt_runtime.engines import ENGINES, load_profile
 from bt_runtime.model import load_model
-from bt_runtime.profile import load_profile
 from tests.helpers import ROOT, command, encoded, head, put, run
 from tests.serve.peers import tool
 

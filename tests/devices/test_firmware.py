@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from bt_export.cli import main
+from bt_export.cli.main import main
 from bt_export.steps.fit import Fit
 from bt_runtime import Classifier
 from bt_runtime.fit import fit

@@ -1,7 +1,7 @@
 import pytest
 
-from bt_export.recipe import load_recipe
-from bt_export.run import Plan, Run
+from bt_export.recipes.tables import load_recipe
+from bt_export.training.run import Plan, Run
 from bt_export.training.trainer import train
 from tests.export.toys import TINY, write_classes
 

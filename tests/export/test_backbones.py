@@ -6,15 +6,15 @@ import numpy as np
 import pytest
 import torch
 
-from bt_export import precision
-from bt_export.body import Body
 from bt_export.fuse import fitted_images
-from bt_export.graphs import join
+from bt_export.graph.body import Body
+from bt_export.graph.compose import join
+from bt_export.graph.verify import on_engines, stamped
 from bt_export.heads.fitting import softmax_head
 from bt_export.heads.lowering import Head, lower
 from bt_export.networks import LesionNet
-from bt_export.recipe import Enhancement, Features, Network
-from bt_export.verify import on_engines, stamped
+from bt_export.quantise import precision
+from bt_export.recipes.tables import Enhancement, Features, Network
 from bt_runtime.engines import ENGINES, tensorrt_plans
 from bt_runtime.model import ModelInfo
 from tests.export.toys import CLASSES, toy

@@ -11,13 +11,13 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.naive_bayes import GaussianNB
 from torch import nn
 
-from bt_export import selftest
 from bt_export.errors import DataError, ExportError
 from bt_export.fuse import backbone_features, fitted_images, fuse
-from bt_export.graphs import from_torch
+from bt_export.graph import selftest
+from bt_export.graph.compose import from_torch
 from bt_export.heads.families import HEADS
 from bt_export.heads.fitting import fit_head, softmax_head
-from bt_export.precision import PRECISIONS
+from bt_export.quantise.precision import PRECISIONS
 from bt_runtime import Classifier
 from bt_runtime.engines import ENGINES, tensorrt_plans
 from bt_runtime.model import load_model

@@ -7,7 +7,7 @@ from bt_export.data.labels import Classes
 from bt_export.data.listing import list_entries
 from bt_export.data.splits import split
 from bt_export.errors import DataError
-from bt_export.recipe import load_recipe
+from bt_export.recipes.tables import load_recipe
 from bt_runtime.fit import fit
 from tests.export.toys import toy, write_classes
 from tests.helpers import dicom_bytes, encoded, head, mr_slice, put, stack, volume, write_series

@@ -8,7 +8,7 @@ import onnx
 import pytest
 from sklearn import metrics as reference
 
-from bt_export.cli import main
+from bt_export.cli.main import main
 from bt_export.data.listing import list_entries
 from bt_export.evaluation import metrics
 from bt_export.evaluation.audit import audit
@@ -16,8 +16,8 @@ from bt_export.evaluation.explain import Explainer
 from bt_export.evaluation.robustness import DAMAGES
 from bt_export.evaluation.statistics import Bootstrap, friedman, mcnemar, paired, wilson
 from bt_export.evaluation.tail import Tail
-from bt_export.export import export
 from bt_export.fuse import fitted_images
+from bt_export.graph.export import export
 from bt_runtime import Classifier
 from bt_runtime.model import ModelInfo, load_model
 from tests.export.toys import CLASSES, TINY, toy

@@ -8,23 +8,23 @@ import onnx
 import pytest
 import torch
 
-from bt_export.body import Body
-from bt_export.cli import main
+from bt_export.cli.main import main
 from bt_export.data.dataset import load_slices
 from bt_export.errors import DataError, ExportError, RecipeError
 from bt_export.evaluation.explain import Explainer
-from bt_export.export import export
 from bt_export.fuse import fitted_images
-from bt_export.graphs import STEP, check_size
+from bt_export.graph.body import Body
+from bt_export.graph.compose import STEP, check_size
+from bt_export.graph.export import export
 from bt_export.heads.fitting import stored_bytes
 from bt_export.networks import new_network
 from bt_export.networks.backbones import new_backbone
 from bt_export.networks.dncnn import SHAPES, Denoiser, load_denoiser
 from bt_export.networks.mica import Mica
 from bt_export.networks.nasnet import NasNetMobile
-from bt_export.recipe import Labels, built_in, load_recipe
-from bt_export.run import Plan, Run
+from bt_export.recipes.tables import Labels, built_in, load_recipe
 from bt_export.training.denoising import psnr_db
+from bt_export.training.run import Plan, Run
 from bt_export.training.trainer import train
 from bt_runtime import Classifier, ModelError
 from bt_runtime.engines import tensorrt_plans

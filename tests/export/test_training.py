@@ -6,10 +6,11 @@ import torch
 
 from bt_export.errors import RecipeError, RunError
 from bt_export.networks import new_network
-from bt_export.recipe import Augmentation, load_recipe
-from bt_export.run import Plan, Run
-from bt_export.training import effects, lesions, schedule
+from bt_export.recipes.tables import Augmentation, load_recipe
+from bt_export.training import schedule
+from bt_export.training.augment import effects, lesions
 from bt_export.training.loss import label_loss
+from bt_export.training.run import Plan, Run
 from bt_export.training.trainer import train
 from tests.export.toys import TINY, toy
 from tests.helpers import command, put, run

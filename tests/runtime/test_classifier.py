@@ -9,7 +9,7 @@ import pytest
 from skimage import data
 
 from bt_runtime import BtError, Classifier
-from bt_runtime.threads import usable_cores
+from bt_runtime.support import usable_cores
 from tests.helpers import encoded, head, put
 
 

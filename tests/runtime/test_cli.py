@@ -18,7 +18,7 @@ from importlib.metadata import version
 import cv2
 import pytest
 
-from bt_runtime.atomic import atomic_write
+from bt_runtime.support import atomic_write
 from tests.helpers import command, encoded, head, json_lines, put, run, stack, write_series
 
 NASTY = "=<img src=x onerror=1>\x1b[2J\n.png"
@@ -131,7 +131,7 @@ def test_info():
 
 
 def test_a_jpeg_run_imports_little(scans):
-    script = "import sys; from bt_runtime.cli import main; main(sys.argv[1:]); print(*sys.modules)"
+    script = "import sys; from bt_runtime.cli.main import main; main(sys.argv[1:]); print(*sys.modules)"
     done = subprocess.run(
         [sys.executable, "-c", script, "predict", scans / "1 healthy.jpg"], capture_output=True, text=True
     )

@@ -14,7 +14,7 @@ from tests.helpers import encoded, head, json_lines, put, run
 
 _SCRIPT = """
 import os, signal, sys, time
-from bt_runtime.command import new_parser, run_command
+from bt_runtime.cli import new_parser, run_command
 
 def work(options):
 {}

@@ -9,7 +9,7 @@ import pytest
 from onnx import numpy_helper
 
 import bt_models
-from bt_export.verify import stamped
+from bt_export.graph.verify import stamped
 from bt_runtime import Classifier, EngineError, ModelError, engines
 from bt_runtime.engines import selftest
 from bt_runtime.model import INFO_KEY, load_model

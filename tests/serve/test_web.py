@@ -10,7 +10,7 @@ import onnx
 import pytest
 
 import bt_models
-from bt_export.verify import stamped
+from bt_export.graph.verify import stamped
 from bt_runtime.model import load_model
 from tests.helpers import dicom_bytes, encoded, head, json_lines, mr_slice, put, stack, write_series
 from tests.serve.peers import fetch, until

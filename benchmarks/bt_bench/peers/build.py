@@ -9,13 +9,13 @@ import torch
 from torch import Tensor, nn
 
 from bt_bench.peers import REFERENCE
-from bt_export.body import Body
-from bt_export.graphs import from_torch
+from bt_export.graph.body import Body
+from bt_export.graph.compose import from_torch
+from bt_export.graph.untrained import settle
 from bt_export.heads.families import FAMILIES
 from bt_export.heads.fitting import fit_head
 from bt_export.networks import new_network
-from bt_export.recipe import Recipe
-from bt_export.untrained import settle
+from bt_export.recipes.tables import Recipe
 from bt_runtime.model import ModelInfo
 
 _MOST_FITTED_ROWS = 240  # for heads whose time doesn't grow with their rows

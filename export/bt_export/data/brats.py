@@ -13,9 +13,9 @@ from numpy.typing import NDArray
 from tqdm import tqdm
 
 from bt_export.errors import DataError
-from bt_runtime.atomic import atomic_write
 from bt_runtime.errors import first_line
 from bt_runtime.scans import nifti
+from bt_runtime.support import atomic_write
 
 _MASK = re.compile(r"(?P<patient>[^.].*)[_-]seg\.nii(\.gz)?", re.IGNORECASE)
 _LEAST_TUMOUR_MM2, _LEAST_BRAIN_MM2 = 100, 3000

@@ -5,7 +5,7 @@ import logging
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -18,12 +18,12 @@ from bt_export.data.labels import Classes
 from bt_export.data.listing import Box, Entry, list_entries
 from bt_export.data.volumes import head_slices
 from bt_export.errors import DataError
-from bt_export.recipe import Labels
+from bt_export.recipes.tables import Labels
 from bt_runtime.fit import fit
-from bt_runtime.formats import printable
 from bt_runtime.scans.files import find_files
 from bt_runtime.scans.reader import read_file
 from bt_runtime.scans.slices import Refusal, Slice
+from bt_runtime.support import printable
 
 log = logging.getLogger(__name__)
 
@@ -66,7 +66,7 @@ class Slices:
         return digest.hexdigest()
 
 
-def load_slices(sources: Sequence[Path], rules: Labels, size: int) -> tuple[Slices, Classes]:
+def load_slices(sources: Sequence[Path], rules: Labels, size: int, assemble: bool = True) -> tuple[Slices, Classes]:
     entries = [entry for source in sources for entry in list_entries(source)]
     classes = Classes((entry.label for entry in entries), rules)
     if len(classes.names) < 2:
@@ -124,13 +124,8 @@ def merged_entries(entries: list[Entry], classes: Classes) -> list[tuple[Entry, 
                 raise DataError(f"{entry.path} is labelled both {first.label!r} and {entry.label!r}")
             if len({first.fold, entry.fold} - {None}) > 1:
                 raise DataError(f"{entry.path} is in both fold {first.fold} and fold {entry.fold}")
-            fold = entry.fold if first.fold is None else first.fold
-            group, box, published = (
-                first.group or entry.group,
-                first.box or entry.box,
-                first.published or entry.published,
-            )
-            entry = Entry(first.path, first.label, group, fold, box, published)
+            known = {name: value for name, value in vars(first).items() if value not in (None, "")}
+            entry = replace(entry, **known)
         merged[path] = entry, allowed
     return list(merged.values())
 

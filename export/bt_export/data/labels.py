@@ -4,7 +4,7 @@ import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
-from bt_export.recipe import Labels
+from bt_export.recipes.tables import Labels
 
 
 class Classes:

@@ -12,6 +12,7 @@ TEST_FOLD = 0
 Box = tuple[float, ...]  # x0, y0, x1, y1, as fractions of the stored image's width and height
 
 _BOX_COLUMNS = ("x0", "y0", "x1", "y1")
+_SERIES_COLUMNS = ("mask", "study", "site", "sequence")
 _GUARD = re.compile(r"^'(?=[=+@-])")  # what keeps a spreadsheet from taking text for a formula
 _TEST_FOLDERS = frozenset(("test", "testing"))
 _SPLIT_FOLDERS = _TEST_FOLDERS | {"train", "training", "val", "valid", "validation"}
@@ -25,6 +26,10 @@ class Entry:
     fold: int | None = None
     box: Box | None = None
     published: str = ""  # the publisher's own split: "train", "test" or unknown
+    mask: Path | None = None  # in the scan's geometry, and non-zero on the tumour
+    study: str | None = None
+    site: str | None = None
+    sequence: str | None = None
 
 
 def list_entries(source: Path) -> list[Entry]:
@@ -75,13 +80,11 @@ def _manifest(path: Path) -> list[Entry]:
 def _entry(header: list[str], cells: list[str], folder: Path) -> Entry:
     if any(cells[len(header) :]):
         raise ValueError(f"found {len(cells)} values under {len(header)} columns; quote those that hold the separator")
-    row = dict.fromkeys(("path", "label", "group", "fold", "split", *_BOX_COLUMNS), "")
+    row = dict.fromkeys(("path", "label", "group", "fold", "split", *_BOX_COLUMNS, *_SERIES_COLUMNS), "")
     row |= dict(zip(header, cells, strict=False))
     if not (row["path"] and row["label"]):
         raise ValueError("both the path and the label are needed")
-    path = folder / row["path"].replace("\\", "/")
-    if not path.exists():
-        raise ValueError(f"{row['path']} does not exist; paths are relative to the manifest's folder")
+    path = _existing(folder, row["path"])
     fold = _number(row, "fold") if row["fold"] else None
     if fold is not None and not (fold.is_integer() and fold >= 0):
         raise ValueError(f"the fold is {row['fold']!r}; expected a whole number from 0")
@@ -90,7 +93,29 @@ def _entry(header: list[str], cells: list[str], folder: Path) -> Entry:
         raise ValueError(f"the box is {box}; expected fractions from 0 to 1, with x0 < x1 and y0 < y1")
     group = re.sub(r"^(\d+)[.,]0$", r"\1", row["group"])  # pandas writes 7.0 for 7 in a column with blanks
     published = _published(row["split"].casefold())
-    return Entry(path, row["label"], group or None, None if fold is None else int(fold), box, published)
+    if row["split"] and not published:
+        raise ValueError(
+            f"the split is {row['split']!r}; expected none, or one of: {', '.join(sorted(_SPLIT_FOLDERS))}"
+        )
+    return Entry(
+        path,
+        row["label"],
+        group or None,
+        None if fold is None else int(fold),
+        box,
+        published,
+        mask=_existing(folder, row["mask"]) if row["mask"] else None,
+        study=row["study"] or None,
+        site=row["site"] or None,
+        sequence=row["sequence"].casefold() or None,
+    )
+
+
+def _existing(folder: Path, name: str) -> Path:
+    path = folder / name.replace("\\", "/")
+    if not path.exists():
+        raise ValueError(f"{name} does not exist; paths are relative to the manifest's folder")
+    return path
 
 
 def _number(row: dict[str, str], column: str) -> float:

@@ -16,9 +16,8 @@ from bt_export.data.copies import COPY, joined, similar_pairs
 from bt_export.data.dataset import NO_FOLD, Slices, load_slices
 from bt_export.data.listing import list_entries
 from bt_export.errors import DataError
-from bt_export.recipe import Labels
-from bt_runtime.atomic import atomic_write, check_writable
-from bt_runtime.formats import csv_cell
+from bt_export.recipes.tables import Labels
+from bt_runtime.support import atomic_write, check_writable, csv_cell
 
 _SIDE = 72
 _FOLDS = 5

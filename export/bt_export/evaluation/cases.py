@@ -16,7 +16,7 @@ from bt_export.data.groups import group_of
 from bt_export.data.labels import Classes, allowed_among
 from bt_export.data.listing import TEST_FOLD, Entry, list_entries
 from bt_export.errors import DataError
-from bt_export.recipe import Labels
+from bt_export.recipes.tables import Labels
 from bt_runtime import Classifier, Result
 from bt_runtime.filters import filtered
 from bt_runtime.fit import fit

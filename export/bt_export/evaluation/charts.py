@@ -22,7 +22,7 @@ from tqdm import tqdm
 
 from bt_export.evaluation.metrics import Answers
 from bt_export.evaluation.robustness import DAMAGES
-from bt_runtime.formats import printable
+from bt_runtime.support import printable
 
 P = ParamSpec("P")
 LEAST_TO_EMBED = 16

@@ -15,7 +15,7 @@ from tqdm import tqdm
 from bt_export.evaluation.cases import Case
 from bt_export.evaluation.statistics import Bootstrap, estimate
 from bt_export.evaluation.tail import Tail
-from bt_runtime.engines.base import Outputs
+from bt_runtime.engines import Outputs
 from bt_runtime.model import FEATURES, PROBABILITIES, Model
 
 SIDE = 192

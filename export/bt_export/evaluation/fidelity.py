@@ -13,7 +13,7 @@ from skimage.metrics import mean_squared_error, structural_similarity
 from bt_export.errors import RecipeError
 from bt_export.evaluation.cases import Case
 from bt_export.networks.base import enhancement_steps
-from bt_export.recipe import Enhancement, Network
+from bt_export.recipes.tables import Enhancement, Network
 from bt_runtime.filters import filtered
 from bt_runtime.model import ModelInfo
 

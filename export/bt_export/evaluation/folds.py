@@ -13,13 +13,13 @@ from sklearn.metrics import f1_score
 from bt_export.errors import ExportError, RecipeError
 from bt_export.evaluation.metrics import Answers
 from bt_export.evaluation.statistics import Bootstrap, friedman, paired
-from bt_export.export import export
-from bt_export.run import Plan, Run
+from bt_export.graph.export import export
+from bt_export.training.run import Plan, Run
 from bt_export.training.trainer import train
 from bt_runtime import Classifier
-from bt_runtime.atomic import atomic_write
 from bt_runtime.decide import answer
 from bt_runtime.model import BRAIN_SCORE, PROBABILITIES
+from bt_runtime.support import atomic_write
 
 log = logging.getLogger(__name__)
 

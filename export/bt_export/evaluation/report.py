@@ -21,10 +21,9 @@ from bt_export.evaluation.metrics import Answers
 from bt_export.evaluation.robustness import robustness
 from bt_export.evaluation.statistics import Bootstrap, friedman, paired
 from bt_runtime import Classifier, Result
-from bt_runtime.atomic import atomic_write, check_writable
-from bt_runtime.engines.base import Outputs
-from bt_runtime.formats import printable
+from bt_runtime.engines import Outputs
 from bt_runtime.model import FEATURES, Model, load_model
+from bt_runtime.support import atomic_write, check_writable, printable
 
 Record = dict[str, Any]
 

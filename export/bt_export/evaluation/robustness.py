@@ -13,7 +13,7 @@ from tqdm import tqdm
 from bt_export.evaluation.cases import Case
 from bt_export.evaluation.metrics import Answers, overall
 from bt_export.evaluation.statistics import Bootstrap
-from bt_export.training.effects import Image, compressed, rician, smooth_noise
+from bt_export.training.augment.effects import Image, compressed, rician, smooth_noise
 from bt_runtime import Classifier
 
 SIDE = 256

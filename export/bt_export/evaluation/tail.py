@@ -12,9 +12,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from bt_export.errors import ExportError
-from bt_export.graphs import STEP
+from bt_export.graph.compose import STEP
 from bt_runtime.model import INPUT
-from bt_runtime.threads import usable_cores
+from bt_runtime.support import usable_cores
 
 _AS_IN_TORCH = ("Abs", "Add", "Div", "Erf", "Exp", "Log", "MatMul", "Mul", "Neg", "Relu", "Sigmoid", "Sub")
 _LAYOUTS = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")

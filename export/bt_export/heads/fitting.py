@@ -17,7 +17,7 @@ from sklearn.pipeline import Pipeline
 
 from bt_export.errors import ExportError
 from bt_export.heads.families import FAMILIES, HEADS, STACKED, families_in
-from bt_export.recipe import Recipe
+from bt_export.recipes.tables import Recipe
 from bt_runtime.errors import missing_extra
 
 log = logging.getLogger(__name__)

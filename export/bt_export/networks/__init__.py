@@ -3,7 +3,7 @@
 from bt_export.networks.base import Net
 from bt_export.networks.lesion import LesionNet
 from bt_export.networks.plain import PlainNet
-from bt_export.recipe import Recipe
+from bt_export.recipes.tables import Recipe
 
 
 def new_network(recipe: Recipe, classes: int, background: int | None, load_weights: bool) -> Net:

@@ -13,7 +13,7 @@ from bt_export.errors import RecipeError
 from bt_export.networks.layers import ACTIVATIONS
 from bt_export.networks.mica import Mica
 from bt_export.networks.nasnet import NasNetMobile
-from bt_export.recipe import Network
+from bt_export.recipes.tables import Network
 from bt_runtime.errors import first_line
 
 

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from bt_export.networks.dncnn import load_denoiser
 from bt_export.networks.layers import in_float
-from bt_export.recipe import Enhancement, Network
+from bt_export.recipes.tables import Enhancement, Network
 from bt_export.steps.enhancement import Amplify, Closing, Gamma, MinMax
 
 _STEPS: dict[str, Callable[[Enhancement, Network], nn.Module]] = {

@@ -11,7 +11,7 @@ from bt_export.errors import RecipeError
 from bt_export.networks.backbones import new_backbone
 from bt_export.networks.base import Lesions, Net, Outputs
 from bt_export.networks.layers import in_float
-from bt_export.recipe import Enhancement, Network
+from bt_export.recipes.tables import Enhancement, Network
 
 MAP_STRIDE = 8
 # A power of two, and no offset: black is the convolutions' padding, and INT8 takes the bytes as they are.

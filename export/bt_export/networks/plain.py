@@ -10,7 +10,7 @@ from bt_export.errors import RecipeError
 from bt_export.networks.backbones import new_backbone
 from bt_export.networks.base import Net, Outputs
 from bt_export.networks.layers import ACTIVATIONS, POOLINGS, in_float
-from bt_export.recipe import Enhancement, Network
+from bt_export.recipes.tables import Enhancement, Network
 from bt_export.steps.maps import WithMaps
 
 _IMAGENET_MEAN, _IMAGENET_DEVIATION = 0.449, 0.226  # of the three channels together

@@ -5,7 +5,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from bt_runtime import fit as host
+from bt_runtime.preprocess import window as host
 
 _MOST_SPIKES = 2 * (1 - host.WHITE_RANK)  # of the pixels: a spike lies above white, and twice that share is ample
 

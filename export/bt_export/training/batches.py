@@ -11,9 +11,9 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from bt_export.data.dataset import Slices
-from bt_export.recipe import Augmentation, Recipe
-from bt_export.training import contrast, effects, lesions
-from bt_export.training.outliers import outlier
+from bt_export.recipes.tables import Augmentation, Recipe
+from bt_export.training.augment import contrast, effects, lesions
+from bt_export.training.augment.outliers import outlier
 from bt_runtime.filters import filtered
 
 _OUTLIER = -1

@@ -15,11 +15,11 @@ from tqdm import trange
 
 from bt_export.errors import RunError
 from bt_export.networks.dncnn import SHAPES, Denoiser
-from bt_export.recipe import Schedule
-from bt_export.run import Data, load_state, save_state
+from bt_export.recipes.tables import Schedule
+from bt_export.training.run import Data, load_state, save_state
 from bt_export.training.schedule import learning_rate, new_optimiser
 from bt_export.training.trainer import choose_device
-from bt_runtime.atomic import atomic_write, check_writable
+from bt_runtime.support import atomic_write, check_writable
 
 log = logging.getLogger(__name__)
 

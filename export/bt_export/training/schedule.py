@@ -6,7 +6,7 @@ from functools import partial
 
 from torch import nn, optim
 
-from bt_export.recipe import Schedule
+from bt_export.recipes.tables import Schedule
 
 History = Sequence[dict[str, float]]  # one record an epoch
 

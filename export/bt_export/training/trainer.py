@@ -17,11 +17,11 @@ from tqdm import tqdm
 
 from bt_export.data.dataset import Slices
 from bt_export.errors import RunError
-from bt_export.memory import kept_memory
 from bt_export.networks.base import Net
-from bt_export.run import Data, Run
 from bt_export.training.batches import Batch, Batches
 from bt_export.training.loss import label_loss, training_loss
+from bt_export.training.memory import kept_memory
+from bt_export.training.run import Data, Run
 from bt_export.training.schedule import epochs_since_best, image_scale, is_finished, learning_rate, new_optimiser
 
 log = logging.getLogger(__name__)

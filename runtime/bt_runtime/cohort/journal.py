@@ -7,12 +7,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from bt_runtime.atomic import atomic_write
 from bt_runtime.cohort.units import Unit
+from bt_runtime.decision.results import Result
 from bt_runtime.errors import BtError
-from bt_runtime.formats import json_line
 from bt_runtime.model import Model
-from bt_runtime.results import Result
+from bt_runtime.reports.tables import json_line
+from bt_runtime.support import atomic_write
 
 
 class _Line(NamedTuple):

@@ -7,13 +7,13 @@ from dataclasses import replace
 from functools import partial
 from itertools import chain, groupby
 
-from bt_runtime.choice import Choice
 from bt_runtime.classifier import Classifier, Tally
+from bt_runtime.cli.model_options import Choice
 from bt_runtime.cohort.units import Unit, as_jobs
+from bt_runtime.decision.results import Result
 from bt_runtime.errors import BtError, first_line, missing_extra
 from bt_runtime.model import Model
-from bt_runtime.results import Result
-from bt_runtime.threads import ordered_map
+from bt_runtime.support import ordered_map
 
 Numbered = Iterable[tuple[int, Unit]]
 Answered = tuple[int, list[Result]]

@@ -9,9 +9,9 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from bt_runtime.atomic import atomic_write
 from bt_runtime.errors import EngineError, UnavailableError, missing_extra
 from bt_runtime.model import INPUT, Model
+from bt_runtime.support import atomic_write
 
 MAX_BATCH = 32
 _RTX = "tensorrt_rtx"

@@ -1,8 +1,11 @@
 """Turn stored slices upright. Directions are in DICOM's patient frame: x to the left, y to the back, z to the top."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import pairwise
+from statistics import median_low
 from typing import Any
 
 from numpy.typing import NDArray
@@ -15,6 +18,7 @@ PLANES = ("sagittal", "coronal", "axial")  # by the patient axis that is their n
 # The radiological convention, by plane: the directions of the screen's right and down.
 _SCREEN = (((0, 1, 0), (0, 0, -1)), ((1, 0, 0), (0, 0, -1)), ((1, 0, 0), (0, 1, 0)))
 _MAX_ASPECT = 20
+GAP_STEPS = 1.75  # slices this many usual steps apart have one missing between them
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,8 +31,16 @@ class View:
     aspect: float = 1.0
 
     def upright(self, stored: NDArray[Any]) -> NDArray[Any]:
-        turned = stored.T if self.transposed else stored
-        return turned[:: -1 if self.flip_rows else 1, :: -1 if self.flip_columns else 1]
+        """A slice, or a stack of them, turned upright without a copy."""
+        return self._flipped(stored.swapaxes(-1, -2) if self.transposed else stored)
+
+    def stored(self, upright: NDArray[Any]) -> NDArray[Any]:
+        """The reverse of `upright`."""
+        flipped = self._flipped(upright)
+        return flipped.swapaxes(-1, -2) if self.transposed else flipped
+
+    def _flipped(self, pixels: NDArray[Any]) -> NDArray[Any]:
+        return pixels[..., :: -1 if self.flip_rows else 1, :: -1 if self.flip_columns else 1]
 
     def to_stored(self, x: float, y: float, upright_shape: tuple[int, ...]) -> tuple[float, float]:
         """Where a point of the upright slice lies in the stored one."""
@@ -54,6 +66,12 @@ class Plane:
 
 def dot(a: Vector, b: Vector) -> float:
     return a[0] * b[0] + a[1] * b[1] + a[2] * b[2]
+
+
+def usual_step_mm(positions_mm: Sequence[float] | None) -> float | None:
+    """The distance between most neighbours among rising positions; None if there is none."""
+    steps_mm = [after - before for before, after in pairwise(positions_mm or ()) if after > before]
+    return median_low(steps_mm) if steps_mm else None
 
 
 @lru_cache(maxsize=64)

@@ -4,8 +4,8 @@ import asyncio
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
+from bt_runtime.decision.results import Result
 from bt_runtime.inputs import Job, Scope, jobs
-from bt_runtime.results import Result
 from bt_runtime.scans.files import File
 from bt_runtime.serve import metrics
 from bt_runtime.serve.live import LiveModel

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from bt_runtime.command import positive
+from bt_runtime.cli.command import positive
 from bt_runtime.errors import BtError
 
 if TYPE_CHECKING:

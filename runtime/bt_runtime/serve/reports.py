@@ -14,9 +14,9 @@ from pydicom import Dataset, uid
 from pydicom.sr.codedict import codes
 
 from bt_runtime import __version__
+from bt_runtime.decision.results import Result
 from bt_runtime.model import ModelInfo
-from bt_runtime.pictures.draw import draw, key_slices
-from bt_runtime.results import Result
+from bt_runtime.reports.draw import draw, key_slices
 from bt_runtime.scans.dicom_tags import Tags
 from bt_runtime.scans.files import find_again
 from bt_runtime.scans.reader import read_file

@@ -21,8 +21,8 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from bt_runtime.atomic import atomic_write
 from bt_runtime.errors import BtError
+from bt_runtime.support import atomic_write
 
 FORMAT_VERSION = 1
 _RESERVE_BYTES = 64 * 2**20  # of the disk, so that results can be written when images no longer can

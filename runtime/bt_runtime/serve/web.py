@@ -17,7 +17,7 @@ from aiohttp import BodyPartReader, web
 from aiohttp.typedefs import Handler
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
-from bt_runtime.formats import json_line
+from bt_runtime.reports.tables import json_line
 from bt_runtime.scans.files import File, files_in_stream
 from bt_runtime.serve import metrics
 from bt_runtime.serve.batcher import Batcher

@@ -9,8 +9,8 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
+from bt_runtime.decision.results import Result
 from bt_runtime.errors import ScanError
-from bt_runtime.results import Result
 from bt_runtime.serve import metrics, reports
 from bt_runtime.serve.config import Config
 from bt_runtime.serve.live import LiveModel, Loaded

@@ -1,0 +1,1 @@
+"""The `bt-export` command."""

@@ -1,0 +1,141 @@
+"""The `bt-export` command's arguments. The commands themselves are imported late: a lean install lacks their needs."""
+
+import argparse
+import logging
+import sys
+from collections.abc import Sequence
+from functools import partial
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from bt_runtime.cli import add_command, new_parser, positive, run_command
+from bt_runtime.engines import ENGINES
+from bt_runtime.errors import BtError, missing_extra
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    description = "Train a recipe, export it as one ONNX file, and evaluate that."
+    parser = new_parser("bt-export", description, "bt-export train edge --data scans/")
+    commands = parser.add_subparsers(metavar="COMMAND")
+    _add_training(commands)
+    _add_evaluation(commands)
+    return run_command(parser, arguments)
+
+
+def _add_training(commands: Any) -> None:
+    add = partial(_add, commands, "bt_export.cli.training")
+    recipes = add("recipes", "List the built-in recipes, or one recipe's options.", "mica")
+    recipes.add_argument("recipe", nargs="?", metavar="RECIPE")
+
+    train = add("train", "Train, or resume training.", "edge --data scans/ --output runs/mine")
+    _add_plan(train)
+    train.add_argument("--output", type=Path, metavar="FOLDER", help="default: runs/RECIPE")
+    train.add_argument("--validation-fold", type=positive, metavar="N", help="default: an eighth of the groups")
+    train.add_argument("--teacher", type=Path, metavar="RUN", help="a finished run of a larger network, to distil")
+    leaks = "`publisher` ignores groups, as the papers do; it leaks, and is only for comparing with them"
+    train.add_argument("--split", choices=("groups", "publisher"), default="groups", help=leaks)
+
+    export = add("export", "Fuse a finished run into one file.", "runs/mine --precision int8 --output mine.onnx")
+    export.add_argument("source", metavar="RUN", help="the folder that train wrote; with --untrained, a recipe")
+    export.add_argument("--output", type=Path, metavar="FILE", help="default: RUN/model.onnx")
+    export.add_argument(
+        "--head",
+        default="",
+        help="such as softmax, knn, svm or forest; of several with commas between, or of `all`, the best on the "
+        "validation set is taken; default: the recipe's",
+    )
+    export.add_argument("--precision", choices=("fp32", "fp16", "int8", "int8-symmetric"), default="fp32")
+    export.add_argument("--name", help="what reports call the trained model; default: its recipe's name")
+    export.add_argument("--untrained", action="store_true", help="random weights, to profile hardware without data")
+    _add_changes(export)
+
+    description = "Make a file that takes a scanner's raw frame, for a program without Python."
+    firmware = add("firmware", description, "edge --matrix 256x256 --output frame.onnx")
+    firmware.add_argument("model", metavar="MODEL", help="a file or a shipped model")
+    firmware.add_argument("--matrix", type=_matrix, required=True, metavar="ROWSxCOLUMNS")
+    firmware.add_argument("--dtype", choices=("uint8", "uint16", "int16", "float32"), default="uint16")
+    firmware.add_argument("--aspect", type=float, default=1.0, help="a pixel's height over its width; default: 1")
+    firmware.add_argument("--output", type=Path, required=True, metavar="FILE", help="a test frame goes to FILE.raw")
+
+    denoiser = add("train-denoiser", "Train DnCNN and its slim student.", "--data scans/ --output runs/denoiser")
+    _add_data(denoiser)
+    denoiser.add_argument("--output", type=Path, required=True, metavar="FOLDER")
+    denoiser.add_argument("--steps", type=positive, default=50_000, metavar="N", help="default: 50,000")
+    denoiser.add_argument("--bfloat16", action="store_true", help="mixed precision")
+    denoiser.add_argument("--device", choices=("auto", "cpu", "cuda"), default="auto")
+
+    slices = add("slices", "Cut volumes with masks and grades into labelled slices.", "BraTS2020/ --output slices/")
+    slices.add_argument("folder", type=Path, metavar="FOLDER", help="holds PATIENT_seg.nii.gz and PATIENT_t2.nii.gz")
+    slices.add_argument("--output", type=Path, required=True, metavar="FOLDER")
+    slices.add_argument("--sequences", default="t2,flair", metavar="NAME,NAME", help="default: t2,flair")
+    slices.add_argument("--grades", type=Path, metavar="CSV", help="default: name_mapping.csv, or HGG and LGG folders")
+    slices.add_argument("--step", type=positive, default=3, metavar="N", help="take every Nth slice; default: 3")
+
+
+def _add_evaluation(commands: Any) -> None:
+    add = partial(_add, commands, "bt_export.cli.evaluation")
+    description = "Score model files through the runtime, into report.html and report.json."
+    evaluate = add("evaluate", description, "mine.onnx edge --data scans/ --output evaluation")
+    evaluate.add_argument("models", nargs="+", metavar="MODEL", help="files or shipped models")
+    _add_data(evaluate)
+    evaluate.add_argument("--output", type=Path, required=True, metavar="FOLDER")
+    which = "a fold's number, `test` for the publisher's test set, or `all`; default: fold 0 if there is one, or all"
+    evaluate.add_argument("--fold", metavar="N", help=which)
+    evaluate.add_argument("--backend", choices=("auto", *ENGINES), default="auto")
+    evaluate.add_argument("--quick", action="store_true", help="leave out robustness, embeddings and explanations")
+
+    audit = add("audit", "Find copies, conflicting labels and leaks.", "--data scans/ --output grouped.csv")
+    _add_data(audit)
+    audit.add_argument("--output", type=Path, metavar="FILE", help="the grouped manifest; default: grouped.csv")
+    audit.add_argument("--format", choices=("table", "json"), default="table")
+
+    folds = add("cross-validate", "Cross-validate a recipe by group.", "mica --option short --data scans/ --folds 5")
+    ablate = add("ablate", "Compare a recipe with its options.", "mica --data scans/ --vary no-dilation svm")
+    ablate.add_argument("--vary", nargs="+", action="extend", metavar="OPTION", help="default: all but `short`")
+    ablate.add_argument("--all-folds", action="store_true", help="default: only the first is held out")
+    for command in (folds, ablate):
+        _add_plan(command)
+        command.add_argument("--folds", type=positive, default=5, metavar="K", help="default: 5")
+        command.add_argument("--output", type=Path, metavar="FOLDER", help="default: runs/RECIPE-folds")
+
+
+def _add(commands: Any, module: str, name: str, description: str, example: str) -> argparse.ArgumentParser:
+    run = partial(_run, module, name.replace("-", "_"))
+    return add_command(commands, name, description, f"bt-export {name} {example}", run)
+
+
+def _add_data(parser: argparse.ArgumentParser) -> None:
+    explained = "class folders or manifests"
+    parser.add_argument("--data", nargs="+", action="extend", type=Path, required=True, metavar="PATH", help=explained)
+
+
+def _add_changes(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--option", action="append", default=[], metavar="NAME", help="one of the recipe's options")
+    parser.add_argument("--set", action="append", default=[], metavar="TABLE.KEY=VALUE", help="change the recipe")
+
+
+def _add_plan(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("recipe", metavar="RECIPE", help="a built-in recipe or a TOML file")
+    _add_data(parser)
+    _add_changes(parser)
+    parser.add_argument("--epochs", type=positive, metavar="N", help="short for --set schedule.epochs=N")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--device", choices=("auto", "cpu", "cuda"), default="auto")
+
+
+def _matrix(text: str) -> tuple[int, int]:
+    rows, _, columns = text.lower().partition("x")
+    return positive(rows), positive(columns)
+
+
+def _run(module: str, function: str, options: argparse.Namespace) -> int:
+    log = logging.getLogger("bt_export")
+    log.handlers, log.propagate = [logging.StreamHandler(sys.stderr)], False
+    log.setLevel(logging.INFO)
+    logging.getLogger("timm").setLevel(logging.ERROR)  # it lists the classifier's weights, which we drop
+    try:
+        getattr(import_module(module), function)(options)
+    except ModuleNotFoundError as error:
+        raise BtError(missing_extra(str(error.name), "export")) from error
+    return 0

@@ -1,0 +1,106 @@
+"""The commands that prepare data, train and export. Each imports what it alone needs, as torch is slow to load."""
+
+import logging
+from argparse import Namespace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from bt_export.errors import RecipeError
+from bt_export.recipes.tables import built_in, load_recipe
+from bt_runtime.errors import BtError
+from bt_runtime.support import check_writable
+
+if TYPE_CHECKING:
+    from bt_export.training.run import Plan
+
+log = logging.getLogger(__name__)
+
+
+def recipes(options: Namespace) -> None:
+    if options.recipe:
+        recipe = load_recipe(options.recipe)
+        changes = {name: recipe.changes([name], ()) for name in recipe.options}
+        lines = {name: " ".join(f"{t}.{key}={value}" for t, key, value in one) for name, one in changes.items()}
+    else:
+        lines = {name: load_recipe(name).description for name in built_in()}
+    for name, text in lines.items():
+        print(f"{name:{max(map(len, lines))}}  {text}")
+
+
+def plan_from(options: Namespace, **others: Any) -> "Plan":
+    from bt_export.training.run import Plan
+
+    if options.seed < 0:
+        raise BtError(f"the seed is {options.seed}; expected 0 or more")
+    settings = options.set + [f"schedule.epochs={options.epochs}"] * bool(options.epochs)
+    recipe = load_recipe(options.recipe, settings, options.option)
+    return Plan(recipe=recipe, data=tuple(path.absolute() for path in options.data), seed=options.seed, **others)
+
+
+def train(options: Namespace) -> None:
+    from bt_export.heads.fitting import check_groups, usable_heads
+    from bt_export.training import trainer
+    from bt_export.training.run import Run
+
+    teacher = options.teacher and options.teacher.absolute()
+    plan = plan_from(options, validation_fold=options.validation_fold, teacher=teacher, split=options.split)
+    folder = options.output or Path("runs", plan.recipe.name)
+    heads, data = usable_heads(plan.recipe, ()), Run.resumed(folder, plan).load_data()
+    if data.background is None:
+        log.info("if one of these classes means no lesion, say so: --set labels.background=NAME")
+    typed = data.training.allowed.sum(axis=1) == 1
+    for name in heads:  # now, and not after hours of training
+        check_groups(name, data.training.allowed[typed].argmax(axis=1), data.training.groups[typed])
+    trainer.train(Run.start(folder, plan), options.device, data)
+    print(f"trained; next: bt-export export {folder}")
+
+
+def export(options: Namespace) -> None:
+    from bt_export.graph.export import export as export_run
+    from bt_export.graph.untrained import export_untrained
+    from bt_export.training.run import Run
+
+    heads = options.head.split(",") if options.head else ()
+    if options.output and options.output.suffix != ".onnx" and options.output.is_file():
+        raise BtError(f"{options.output} is no model, and would be lost; give an --output that ends in .onnx")
+    if options.untrained:
+        recipe = load_recipe(options.source, options.set, options.option)
+        output = options.output or Path(f"{recipe.name}-untrained.onnx")
+        info, outcome = export_untrained(recipe, output, heads, options.precision), "untrained"
+    else:
+        run = Run.open(Path(options.source))
+        recipe = run.plan.recipe.changed(options.option, options.set)
+        if not recipe.trains_like(run.plan.recipe):
+            raise RecipeError("export can change only the tables features, head, abstaining and series; train again")
+        output = options.output or run.folder / "model.onnx"
+        check_writable(output.parent)
+        recipe = recipe.model_copy(update={"name": options.name or recipe.name})
+        info = export_run(
+            Run(run.folder, run.plan.model_copy(update={"recipe": recipe})), output, heads, options.precision
+        )
+        outcome = f"validation accuracy {info.scores['validation']['accuracy']:.1%}"
+    print(f"wrote {output}: {info.head} head, {info.precision}, {outcome}")
+
+
+def train_denoiser(options: Namespace) -> None:
+    from bt_export.training.denoising import train_denoisers
+    from bt_export.training.run import Plan, Run
+
+    recipe = load_recipe("gamma-glcm")
+    data = Run(options.output, Plan(recipe=recipe, data=options.data)).load_data()
+    train_denoisers(data, recipe.enhancement.gamma, options.output, options.steps, options.bfloat16, options.device)
+    print(f"trained; use: --set enhancement.denoiser={options.output / 'dncnn-slim.safetensors'}")
+
+
+def slices(options: Namespace) -> None:
+    from bt_export.data.brats import write_slices
+
+    count = write_slices(options.folder, options.output, options.sequences.split(","), options.grades, options.step)
+    print(f"wrote {count} slices; next: bt-export train RECIPE --data {options.output / 'slices.csv'}")
+
+
+def firmware(options: Namespace) -> None:
+    from bt_export.graph.firmware import export_firmware
+
+    export_firmware(options.model, options.matrix, options.dtype, options.aspect, options.output)
+    print(f"wrote {options.output}, and the frame of its self-test, {options.output}.raw")

@@ -1,0 +1,1 @@
+"""Compose, check and write a model file."""

@@ -1,0 +1,122 @@
+"""The part of the graph that comes from torch: from fitted bytes to features, the brain score and the map."""
+
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import onnx
+import torch
+from numpy.typing import NDArray
+from sklearn.linear_model import LogisticRegression
+from sklearn.preprocessing import StandardScaler
+from torch import Tensor, nn
+from tqdm import trange
+
+from bt_export.errors import RecipeError
+from bt_export.graph.compose import blank_images, from_torch
+from bt_export.networks.base import Net, Outputs
+from bt_export.networks.layers import POOLINGS
+from bt_export.recipes.tables import Features
+from bt_export.steps.texture import Glcm
+from bt_export.steps.views import VIEWS, Views
+from bt_export.training.memory import kept_memory
+from bt_runtime.model import BRAIN_SCORE, FEATURES, TUMOUR_MAP
+
+_BRAIN_FEATURES = 2048  # more than this are averaged in runs, for the brain score
+_BATCH = 2  # more would leave the cache
+
+
+class _Tapped(Exception):
+    """Ends the network's pass at the tap."""
+
+
+class Body(nn.Module):
+    def __init__(self, network: Net, settings: Features, with_map: bool) -> None:
+        super().__init__()
+        self.network, self.settings = network, settings
+        self.views = Views(network.settings.shape) if settings.views else None
+        self.texture = Glcm() if settings.texture else None
+        self.brain: nn.Linear | None = None
+        self.has_own_brain_score = network.settings.kind == "lesion" and not settings.tap
+        self.with_map = with_map and self.has_own_brain_score
+        self.eval()
+
+    @property
+    def names(self) -> list[str]:
+        return [
+            FEATURES,
+            *[BRAIN_SCORE] * (self.has_own_brain_score or bool(self.brain)),
+            *[TUMOUR_MAP] * self.with_map,
+        ]
+
+    def forward(self, images: Tensor) -> tuple[Tensor, ...]:
+        levels = self.network.enhanced(self.views(images.float()) if self.views else images)
+        own = Outputs(self._tap(levels)) if self.settings.tap else self.network.from_enhanced(levels)
+        features = torch.cat([own.features, self.texture(levels / 255)], 1) if self.texture else own.features
+        outputs = [self._over_views(features)]
+        if own.lesions:
+            logits = own.lesions.map_logits
+            # The map's shape, scaled so that its peak is the network's belief that there is a lesion at all.
+            heat = (logits - logits.amax((1, 2), keepdim=True)).exp() * own.features[:, -2].sigmoid()[:, None, None]
+            unmoved = heat.unflatten(0, (-1, len(VIEWS)))[:, 0] if self.views else heat
+            outputs += [self._over_views(own.lesions.brain_logit).sigmoid(), *[unmoved] * self.with_map]
+        elif self.brain:
+            outputs.append(self.brain(_shortened(outputs[0])).sigmoid().squeeze(1))
+        return tuple(outputs)
+
+    @kept_memory()
+    @torch.no_grad()
+    def infer(self, images: NDArray[np.uint8]) -> dict[str, NDArray[Any]]:
+        found: dict[str, NDArray[Any]] = {}  # filled in place: small pieces among the large ones would pin the heap
+        for start in trange(0, len(images), _BATCH, desc="features", disable=None, leave=False, delay=2):
+            for name, values in zip(self.names, self(torch.from_numpy(images[start : start + _BATCH])), strict=True):
+                if not start:
+                    found[name] = np.empty((len(images), *values.shape[1:]), np.float32)
+                found[name][start : start + _BATCH] = values.numpy()
+        return found
+
+    def fit_brain_score(self, brains: NDArray[np.uint8], outliers: NDArray[np.uint8]) -> None:
+        """For a network that was not taught to reject: a logistic regression on its features."""
+        features = np.concatenate([self.infer(images)[FEATURES] for images in (brains, outliers)])
+        features = _shortened(torch.from_numpy(features)).double().numpy()
+        mean, spread = features.mean(axis=0), StandardScaler().fit(features).scale_
+        spread = np.maximum(spread, 0.01 * np.median(spread))  # or rounding in an idle feature would decide
+        fitted = LogisticRegression(C=0.3, max_iter=1000).fit(
+            (features - mean) / spread, np.arange(len(features)) < len(brains)
+        )
+        self.brain, weight = nn.Linear(len(mean), 1), fitted.coef_ / spread
+        self.brain.load_state_dict(
+            {"weight": torch.tensor(weight), "bias": torch.tensor(fitted.intercept_ - weight @ mean)}
+        )
+
+    def to_onnx(self) -> onnx.ModelProto:
+        return from_torch(self, blank_images(self.network.settings.shape), self.names)
+
+    def _over_views(self, values: Tensor) -> Tensor:
+        return values.unflatten(0, (-1, len(VIEWS))).mean(1) if self.views else values
+
+    def _tap(self, levels: Tensor) -> Tensor:
+        taken = []
+
+        def stop(_layer: nn.Module, inputs: tuple[Tensor, ...], output: Tensor | None = None) -> None:
+            found = inputs[0] if output is None else output
+            taken.append(torch.cat(found, 1) if isinstance(found, list) else found.clone())
+            if not torch.compiler.is_exporting():  # the exporter can't be interrupted, and drops the rest itself
+                raise _Tapped
+
+        name = self.settings.tap.removesuffix(":input")
+        layer = dict(self.network.main_backbone().named_modules()).get(name, nn.Identity())
+        register = layer.register_forward_hook if name == self.settings.tap else layer.register_forward_pre_hook
+        with register(stop), suppress(_Tapped):
+            self.network.from_enhanced(levels)
+        if not taken:
+            raise RecipeError(f"the backbone runs no layer {name!r}; expected a name from its named_modules()")
+        values = taken[0][:, slice(*self.settings.channels)] if self.settings.channels else taken[0]
+        if not values.shape[1]:
+            raise RecipeError(f"features.channels {list(self.settings.channels)} leaves none of the tap's channels")
+        return POOLINGS[self.settings.pooling](values) if values.ndim == 4 else values.flatten(1)
+
+
+def _shortened(features: Tensor) -> Tensor:
+    run = -(-features.shape[1] // _BRAIN_FEATURES)
+    return features[:, : features.shape[1] // run * run].unflatten(1, (-1, run)).mean(2) if run > 1 else features

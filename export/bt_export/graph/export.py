@@ -1,0 +1,158 @@
+"""Export a finished run: fit or choose its head, fuse, set the thresholds, check and write."""
+
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from numpy.typing import NDArray
+
+from bt_export.data.copies import fingerprints
+from bt_export.data.dataset import Slices
+from bt_export.graph import finish
+from bt_export.graph.body import Body
+from bt_export.graph.compose import check_size
+from bt_export.graph.verify import run_exactly, stamped
+from bt_export.heads.calibration import calibrated, choose_thresholds, is_right
+from bt_export.heads.fitting import fit_head, softmax_head, stored_bytes, usable_heads
+from bt_export.heads.lowering import Head
+from bt_export.quantise.gate import Evidence
+from bt_export.recipes.tables import Recipe
+from bt_export.training.augment.outliers import outlier
+from bt_export.training.run import Data, Run
+from bt_runtime import Classifier, __version__
+from bt_runtime.filters import filtered
+from bt_runtime.model import BRAIN_SCORE, FEATURES, PROBABILITIES, ModelInfo, SeriesRule
+
+log = logging.getLogger(__name__)
+
+_CALIBRATION_IMAGES = 512
+_VOLUME_SLICES_FOR_HEADS = 1000
+_BRAINS_TO_OUTLIERS = 400
+_LARGE_BYTES = 50 * 2**20
+
+
+def export(
+    run: Run, output: Path, heads: Sequence[str] = (), precision: str = "fp32", data: Data | None = None
+) -> ModelInfo:
+    """Of several `heads`, the most accurate on the validation slices is taken, the earlier of equals."""
+    recipe = run.plan.recipe
+    heads = usable_heads(recipe, heads)
+    data = data or run.load_data()
+    network = run.trained_network(data)
+    rng, validation = np.random.default_rng(run.plan.seed), data.validation[data.validation.scored()]
+    share = _VOLUME_SLICES_FOR_HEADS / len(data.training)
+    training = data.training[data.training.scored() | (rng.random(len(data.training)) < share)]
+    # A map that no box has taught points at whatever tells the classes apart, which need not be the lesion.
+    body = Body(network, recipe.features, data.background is not None and not np.isnan(data.training.boxes).all())
+    _announce_size(heads, len(training), body.infer(training.images[:1])[FEATURES].shape[1], recipe.head.pca)
+    if not body.has_own_brain_score:
+        body.fit_brain_score(*_brains_and_outliers(rng, training, recipe))
+    expected = {
+        name: values for name, values in body.infer(validation.images).items() if name in (FEATURES, BRAIN_SCORE)
+    }
+    softmax = softmax_head(*(values.detach().numpy() for values in network.linear_head()))
+
+    def fitted(name: str, of_training: NDArray[Any], of_validation: NDArray[Any]) -> Head:
+        estimator = softmax
+        if name != "softmax":
+            known, labels = training.allowed.sum(axis=1) == 1, training.allowed.argmax(axis=1)
+            if recipe.has_softmax:  # where a label allows several classes, the network picks among them
+                known[:], labels = True, np.where(training.allowed, softmax.predict_proba(of_training), -1).argmax(1)
+            groups = training.groups.astype(str)
+            estimator = fit_head(name, of_training[known], labels[known], groups[known], recipe.head.pca)
+        return calibrated(estimator, of_validation, validation.allowed)
+
+    cached = body.infer(training.images)[FEATURES] if set(heads) != {"softmax"} else np.empty(0)
+    candidates = {name: fitted(name, cached, expected[FEATURES]) for name in heads}
+    accuracies = {}
+    for name, candidate in candidates.items():
+        right = is_right(candidate.predict_proba(expected[FEATURES]), validation.allowed)
+        accuracies[name] = round(float(right.mean()), 4)
+        log.info("head %s: validation accuracy %.4f", name, accuracies[name])
+    chosen = max(accuracies, key=accuracies.__getitem__)
+
+    def refit(lowered: onnx.ModelProto) -> Head:
+        return fitted(
+            chosen, *(run_exactly(lowered, part.images, fused=True)[FEATURES] for part in (training, validation))
+        )
+
+    info = described(recipe, data.classes, data.background, chosen, precision)
+    evidence = Evidence(rng.permutation(training.images)[:_CALIBRATION_IMAGES], validation.images, validation.allowed)
+    refitting: Callable[[onnx.ModelProto], Head] | None = None if chosen == "softmax" else refit
+    graph, scores = finish.checked_graph(body.to_onnx(), candidates[chosen], info, evidence, expected, refitting)
+
+    found = Classifier(stamped(graph, info), "onnxruntime").run(validation.images)
+    thresholds = choose_thresholds(
+        found[PROBABILITIES],
+        found[BRAIN_SCORE][validation.holds_brain == 1],
+        validation.allowed,
+        data.background,
+        recipe.abstaining,
+    )
+    seen = np.concatenate([part.canvases[part.holds_brain == 1] for part in (data.training, data.validation)])
+    info = replace(
+        info,
+        thresholds=thresholds,
+        scores=scores | {"heads": accuracies, "history": run.finished_state(data)["history"]},
+        provenance=info.provenance | _provenance(run, data) | parameter_counts(body),
+        fingerprints=fingerprints(seen),
+    )
+    return finish.write(graph, info, output)
+
+
+def described(recipe: Recipe, classes: tuple[str, ...], background: int | None, head: str, precision: str) -> ModelInfo:
+    """With file names but no folders, which may name people or machines."""
+    tables = recipe.model_dump(exclude={"options": True, "labels": {"codes"}})
+    for table, key in (("network", "weights"), ("network", "maps_weights"), ("enhancement", "denoiser")):
+        tables[table][key] = Path(tables[table][key]).name
+    return ModelInfo(
+        name=recipe.name,
+        classes=classes,
+        background=None if background is None else classes[background],
+        input_size=recipe.network.size,
+        input_height=recipe.network.height,
+        filters=recipe.enhancement.filters,
+        head=head,
+        precision=precision,
+        series_rule=SeriesRule(**recipe.series.model_dump()),
+        codes={name: code for name, code in recipe.labels.codes.items() if name in classes},
+        provenance={"bt_edge": __version__, "recipe": tables},
+    )
+
+
+def parameter_counts(body: Body) -> dict[str, int]:
+    """Before batch norms are folded away. Nothing for a graph that is cut at a tap, which holds only some of them."""
+    statistics = sum(values.numel() for name, values in body.network.named_buffers() if ".running_" in name)
+    counts = {"parameters": sum(values.numel() for values in body.network.parameters()), "statistics": statistics}
+    return {} if body.settings.tap else counts
+
+
+def _announce_size(heads: Sequence[str], rows: int, width: int, pca: int) -> None:
+    for name in heads:
+        if (size := stored_bytes(name, rows, width, pca)) > _LARGE_BYTES:
+            log.warning("the %s head stores up to %.0f MB, for %d slices of %d features", name, size / 1e6, rows, width)
+            check_size(size)
+
+
+def _brains_and_outliers(
+    rng: np.random.Generator, slices: Slices, recipe: Recipe
+) -> tuple[NDArray[np.uint8], NDArray[np.uint8]]:
+    rows = rng.permutation(np.flatnonzero(slices.holds_brain == 1))[:_BRAINS_TO_OUTLIERS]
+    pictures = (outlier(rng, slices.canvases[row] / np.float32(255), recipe.network.size) for row in rows)
+    names, height = recipe.enhancement.filters, recipe.network.height
+    return slices.images[rows], np.array([filtered((one * 255).astype(np.uint8), names, height) for one in pictures])
+
+
+def _provenance(run: Run, data: Data) -> dict[str, Any]:
+    return {
+        "data": [path.name for path in run.plan.data],
+        "data_digest": data.digest(),
+        "training_slices": len(data.training),
+        "split": run.plan.split,
+        "validation_fold": run.plan.validation_fold,
+        "seed": run.plan.seed,
+    }

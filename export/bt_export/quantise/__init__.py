@@ -1,0 +1,1 @@
+"""Lower precisions, and the gate that they must pass."""

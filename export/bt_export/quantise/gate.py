@@ -1,0 +1,108 @@
+"""Accept a lower precision only if it keeps its accuracy, leaving the most sensitive layers in float if need be."""
+
+import logging
+from collections.abc import Callable, Collection, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import onnx
+from numpy.typing import NDArray
+from tqdm import tqdm
+
+from bt_export.errors import ExportError
+from bt_export.graph.compose import join
+from bt_export.graph.selftest import self_tested
+from bt_export.graph.verify import on_engines, run_exactly
+from bt_export.heads.calibration import scores
+from bt_export.heads.lowering import Head, lower
+from bt_export.quantise import precision
+from bt_runtime.errors import EngineError
+from bt_runtime.model import FEATURES, PROBABILITIES, ModelInfo
+
+log = logging.getLogger(__name__)
+
+MAX_ACCURACY_LOSS, MAX_RECALL_LOSS = 0.005, 0.01
+_PROBE_IMAGES = 32
+
+
+class Evidence(NamedTuple):
+    calibration: NDArray[np.uint8]  # training images
+    validation: NDArray[np.uint8]
+    allowed: NDArray[np.bool_]  # the validation labels
+
+
+class Passed(NamedTuple):
+    body: onnx.ModelProto
+    head: Head
+    record: dict[str, Any]
+
+
+def lower_precision(
+    body: onnx.ModelProto,
+    head: Head,
+    info: ModelInfo,
+    evidence: Evidence,
+    reference: dict[str, Any],
+    refit: Callable[[onnx.ModelProto], Head] | None = None,
+) -> Passed:
+    """`reference` holds the FP32 scores. `refit` fits the head anew on a body's features."""
+    if not precision.convolutions(body):
+        raise ExportError(f"the backbone has no convolutions, and {info.precision} changes nothing else; use fp32")
+    width = body.graph.output[0].type.tensor_type.shape.dim[1].dim_value
+    for in_float in _float_layers(body, info.precision, evidence.calibration):
+        lowered = precision.convert(body, info.precision, evidence.calibration, in_float)
+        heads = {"as fitted": head} | ({"refitted": refit(lowered)} if refit else {})
+        found = {
+            name: {
+                engine: scores(outputs[PROBABILITIES], evidence.allowed, info.classes)
+                for engine, outputs in on_engines(join(lowered, lower(one, width)), info, evidence.validation).items()
+            }
+            for name, one in heads.items()
+        }
+        accuracy = {name: min(one["accuracy"] for one in engines.values()) for name, engines in found.items()}
+        faults = {name: losses(reference, engines) for name, engines in found.items()}
+        best = max(heads, key=lambda name: (not faults[name], accuracy[name]))
+        faults[best] = faults[best] or _self_test_faults(join(lowered, lower(heads[best], width)), info)
+        if not faults[best]:
+            record = {"fp32": reference, "engines": found[best], "layers_in_float": list(in_float), "head": best}
+            return Passed(lowered, heads[best], record | {"accuracy_by_head": accuracy})
+        log.info("%s with %d layers in float: %s", info.precision, len(in_float), "; ".join(faults[best]))
+    raise ExportError(
+        f"{info.precision} is refused, even with {len(in_float)} layers in float: {'; '.join(faults[best])}; "
+        "export a higher precision"
+    )
+
+
+def losses(reference: dict[str, Any], by_engine: dict[str, dict[str, Any]]) -> list[str]:
+    """What a variant loses beyond the limits."""
+    faults = []
+    for engine, found in by_engine.items():
+        measures = [("accuracy", reference["accuracy"] - found["accuracy"], MAX_ACCURACY_LOSS)]
+        measures += [(f"{c} recall", r - found["recall"][c], MAX_RECALL_LOSS) for c, r in reference["recall"].items()]
+        faults += [
+            f"{name} falls {100 * loss:.2f} points on {engine}" for name, loss, most in measures if loss > most + 1e-9
+        ]
+    return faults
+
+
+def _self_test_faults(graph: onnx.ModelProto, info: ModelInfo) -> list[str]:
+    try:
+        self_tested(graph, info)
+    except EngineError as error:
+        return [str(error).partition(";")[0]]  # without its advice, which is for a device
+    return []
+
+
+def _float_layers(body: onnx.ModelProto, wanted: str, images: NDArray[np.uint8]) -> Iterator[Collection[str]]:
+    """None at first; then twice as many each time, up to half, by the harm that each does alone."""
+    yield ()
+    layers, probe = precision.convolutions(body), images[:_PROBE_IMAGES]
+    exact = run_exactly(body, probe)[FEATURES]
+    harm = {}
+    for layer in tqdm(layers, "finding sensitive layers", disable=None, leave=False):
+        alone = precision.convert(body, wanted, probe, set(layers) - {layer})
+        harm[layer] = float(np.linalg.norm(run_exactly(alone, probe)[FEATURES] - exact))
+    ranked, count = sorted(layers, key=lambda layer: -harm[layer]), 1
+    while count <= len(layers) / 2:
+        yield ranked[:count]
+        count *= 2

@@ -1,0 +1,36 @@
+"""From the tumour map to a peak and a box in the source image."""
+
+import cv2
+import numpy as np
+from numpy.typing import NDArray
+
+from bt_runtime.decision.results import Lesion
+from bt_runtime.preprocess import Crop
+from bt_runtime.scans.geometry import View
+
+_BOX_LEVEL = 0.2  # of the peak; training shapes the map to fall this far at the lesion's edge
+
+
+def locate(values: NDArray[np.float32], crop: Crop, view: View, upright_shape: tuple[int, ...]) -> Lesion:
+    row, column = divmod(int(values.argmax()), values.shape[1])
+    top = values.item(row, column)
+    flags = 8 | cv2.FLOODFILL_FIXED_RANGE
+    x, y, width, height = cv2.floodFill(
+        values.copy(), None, (column, row), (0,), (top * (1 - _BOX_LEVEL),), (0,), flags
+    )[3]
+
+    def to_source(x: float, y: float) -> tuple[float, float]:
+        x = min(max(crop.left + x * crop.width / values.shape[1], 0), upright_shape[1])
+        y = min(max(crop.top + y * crop.height / values.shape[0], 0), upright_shape[0])
+        x, y = view.to_stored(x, y, upright_shape)
+        return round(x, 1), round(y, 1)
+
+    (x0, y0), (x1, y1) = to_source(x, y), to_source(x + width, y + height)
+    peak = to_source(_centre(values[row].tolist(), column), _centre(values[:, column].tolist(), row))
+    return Lesion(peak, (min(x0, x1), min(y0, y1), max(x0, x1), max(y0, y1)))
+
+
+def _centre(line: list[float], at: int) -> float:
+    """The peak's place within its cell, from its two neighbours."""
+    before, after = line[at - 1] if at else 0, line[at + 1] if at + 1 < len(line) else 0
+    return at + 0.5 + (after - before) / (before + line[at] + after + 1e-12)

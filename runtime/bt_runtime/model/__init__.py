@@ -1,0 +1,57 @@
+"""What a model file holds, and how it is read."""
+
+from bt_runtime.model.info import (
+    BRAIN_SCORE,
+    FEATURES,
+    FORMAT_VERSION,
+    INPUT,
+    OUTPUTS,
+    PROBABILITIES,
+    SEQUENCE_PROBABILITIES,
+    SERIES_PROBABILITIES,
+    SPACING,
+    TUMOUR_MAP,
+    ModelInfo,
+    SelfTest,
+    SeriesPart,
+    SeriesRule,
+    SeriesThresholds,
+    Thresholds,
+)
+from bt_runtime.model.loading import (
+    CHECKSUM_KEY,
+    INFO_KEY,
+    Model,
+    load_model,
+    metadata_for,
+    parse_model,
+    stored_tensors,
+)
+from bt_runtime.model.series_part import SeriesHead
+
+__all__ = [
+    "BRAIN_SCORE",
+    "CHECKSUM_KEY",
+    "FEATURES",
+    "FORMAT_VERSION",
+    "INFO_KEY",
+    "INPUT",
+    "OUTPUTS",
+    "PROBABILITIES",
+    "SEQUENCE_PROBABILITIES",
+    "SERIES_PROBABILITIES",
+    "SPACING",
+    "TUMOUR_MAP",
+    "Model",
+    "ModelInfo",
+    "SelfTest",
+    "SeriesHead",
+    "SeriesPart",
+    "SeriesRule",
+    "SeriesThresholds",
+    "Thresholds",
+    "load_model",
+    "metadata_for",
+    "parse_model",
+    "stored_tensors",
+]

@@ -1,1 +1,0 @@
-"""Results as pictures: overlays, and the report that is made of them."""
