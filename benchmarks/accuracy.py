@@ -19,7 +19,7 @@ from skimage import data as pictures
 from bt_export.evaluation.metrics import Answers, overall
 from bt_export.evaluation.statistics import Bootstrap
 from bt_runtime import Classifier
-from bt_runtime.decide import Answer
+from bt_runtime.decision import Answer
 from bt_runtime.model import load_model
 from bt_runtime.scans import nifti
 

@@ -18,7 +18,7 @@ from bt_bench.tables import FORMATS
 from bt_runtime.cli import add_engine_arguments, new_parser, positive, run_command, say, text_output
 from bt_runtime.engines import ENGINES, Profile, default_path
 from bt_runtime.errors import BtError
-from bt_runtime.scans.reader import is_scan
+from bt_runtime.scans import is_scan
 from bt_runtime.support import check_writable
 
 _GENERATED_FILES = 512

@@ -1,7 +1,7 @@
 """The timings. Each function here is a task for a fresh process."""
 
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import cycle, islice
 from pathlib import Path
@@ -13,13 +13,10 @@ from bt_bench import sensors
 from bt_bench.case import Case, Record
 from bt_bench.samples import list_scans
 from bt_runtime import BtError, Classifier
-from bt_runtime.classify import classify
-from bt_runtime.engines import Outputs
 from bt_runtime.filters import filtered
-from bt_runtime.fit import fit
-from bt_runtime.inputs import jobs
 from bt_runtime.phantom import head_phantom
-from bt_runtime.scans.slices import Slice
+from bt_runtime.preprocess import prepare
+from bt_runtime.scans import find_series
 
 _WARM_UP_SHARE = 0.2
 _MIN_CALLS, _CALLS_FOR_P99 = 3, 200
@@ -79,29 +76,26 @@ def stages(case: Case) -> Record:
     classifier, files = _open(replace(case, threads=1)), cycle(list_scans(Path(case.folder)))
     info, spent, count = classifier.info, dict.fromkeys(("read", "fit", "model", "answer"), 0.0), 0
 
-    def run(images: np.ndarray) -> Outputs:
-        started, outputs = time.perf_counter(), classifier.run(images)
-        spent["model"] += time.perf_counter() - started
-        return outputs
-
     while sum(spent.values()) < case.seconds / 2:
-        marks = [time.perf_counter()]
-        slices = list(_read(islice(files, 8)))
+        paths, marks = list(islice(files, 8)), [time.perf_counter()]
+        volumes = [series.read() for series in find_series(paths) if not series.refusal]
         marks.append(time.perf_counter())
-        for one in slices:
-            if isinstance(one.content, np.ndarray) and (fitted := fit(one.view.upright(one.content), info.input_size)):
-                filtered(fitted[0], info.filters, info.input_height)
+        prepared = [prepare(volume, info) for volume in volumes]
+        shown = (one.image(part, info.input_size) for one in prepared for part in range(len(one.parts)))
+        images = [filtered(one[0], info.filters, info.input_height) for one in shown if one]
         marks.append(time.perf_counter())
-        model_before, count = spent["model"], count + len(list(classify(slices, run, 8, info)))
-        read, fitting, whole = np.diff([*marks, time.perf_counter()]).tolist()
-        spent["read"] += read
-        spent["fit"] += fitting
-        spent["answer"] += max(0, whole - fitting - (spent["model"] - model_before))
+        if images:
+            classifier.run(np.array(images))
+        marks.append(time.perf_counter())
+        count += sum(len(result.slices or (result,)) for result in classifier.predict_many(paths))
+        *steps, whole = np.diff([*marks, time.perf_counter()]).tolist()
+        for name, seconds in zip(spent, (*steps, max(0, whole - sum(steps))), strict=True):
+            spent[name] += seconds
     return {f"{name} ms": round(1000 * seconds / count, 3) for name, seconds in spent.items()}
 
 
 def answers(case: Case) -> Record:
-    """The labels of evenly spread files, and their true ones where a folder above is named for a class."""
+    """The likeliest classes of evenly spread files, and their true ones where a folder above is named for a class."""
     classifier, files = _open(case), list_scans(Path(case.folder))
     by_folder = {name.casefold(): name for name in classifier.info.classes}
 
@@ -114,7 +108,7 @@ def answers(case: Case) -> Record:
     )
     slices = [one for result in results for one in result.slices or (result,)]
     return {
-        "labels": [one.label for one in slices],
+        "labels": [one.probabilities and max(one.probabilities, key=one.probabilities.__getitem__) for one in slices],
         "truths": [truth(one.source) if is_labelled else None for one in slices],
     }
 
@@ -123,10 +117,6 @@ def _open(case: Case) -> Classifier:
     return Classifier(
         case.model, case.backend, threads=case.threads, mode=case.mode, device=case.device, allow_untrained=True
     )
-
-
-def _read(files: Iterable[str]) -> Iterator[Slice]:
-    return (one for job in jobs(files) if job.read for one in job.read())
 
 
 def _subject(case: Case) -> tuple[Subject, float]:

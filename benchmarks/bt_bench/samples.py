@@ -8,7 +8,7 @@ import cv2
 
 from bt_runtime import BtError
 from bt_runtime.phantom import head_phantom
-from bt_runtime.scans.reader import is_scan
+from bt_runtime.scans import is_scan
 
 _ENDINGS = (".jpg", ".jpeg", ".png", ".tif", ".tiff", ".bmp")
 _DISTINCT = 8

@@ -19,24 +19,32 @@ from bt_export.graph.compose import blank_images, from_torch
 from bt_export.graph.verify import run_exactly
 from bt_export.heads.lowering import IR_VERSION, OPSET, Head, lower
 from bt_export.quantise.gate import Evidence
-from bt_runtime.errors import first_line
+from bt_runtime.errors import ScanError, first_line
 from bt_runtime.fit import fit
-from bt_runtime.inputs import Input, jobs
 from bt_runtime.model import FEATURES, INPUT, ModelInfo
-from bt_runtime.scans.slices import Refusal
+from bt_runtime.preprocess import cut
+from bt_runtime.scans import Input, find_series
 
 Backbone = nn.Module | onnx.ModelProto | str | os.PathLike[str]
 
 
 def fitted_images(scans: Iterable[Input], size: int) -> NDArray[np.uint8]:
-    """What the runtime will give the graph for each slice of these files or arrays: shape (slices, size, size)."""
+    """What the runtime will give the graph for each slice of these files or arrays: shape (slices, size, size).
+
+    The slices of a series or a volume come in spatial order.
+    """
     images = []
-    for found in (found for job in jobs(scans) if job.read for found in job.read()):
-        if isinstance(found.content, Refusal):
-            raise DataError(f"{found.source}: {found.content.reason}")
-        if (fitted := fit(found.view.upright(found.content), size, found.view.aspect)) is None:
-            raise DataError(f"{found.source}: the image is blank")
-        images.append(fitted[0])
+    for series in find_series(scans):
+        try:
+            stack = cut(volume := series.read())
+        except ScanError as error:
+            raise DataError(f"{series.source}: {error}") from error
+        if series.missing or volume.unread:
+            raise DataError(f"{series.source}: some of its slices can't be read")
+        for pixels in stack.slices:
+            if (fitted := fit(pixels, size, stack.view.aspect)) is None:
+                raise DataError(f"{series.source}: the image is blank")
+            images.append(fitted[0])
     return np.array(images, np.uint8).reshape(-1, size, size)
 
 

@@ -1,50 +1,51 @@
 """The public class: a model on an engine."""
 
 import os
-from collections.abc import Collection, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from functools import partial
-from itertools import chain, groupby, islice
 from pathlib import Path
 from typing import get_args
 
 import cv2
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
-from bt_runtime.classify import Run, classify
-from bt_runtime.decision.results import Result
-from bt_runtime.engines import choose_engine
-from bt_runtime.engines.base import Mode, Outputs, Settings
+from bt_runtime.decision import Result, StudyResult, judge_studies, judge_study
+from bt_runtime.engines import Engine, Mode, Outputs, Settings
 from bt_runtime.errors import BtError, ModelError
-from bt_runtime.inputs import NO_SCANS, Input, Job, Scope, in_chunks, jobs
+from bt_runtime.inference.workers import Workers
 from bt_runtime.model import Model, ModelInfo, load_model
-from bt_runtime.scans.slices import Slice
-from bt_runtime.series import Classified, Gatherer
-from bt_runtime.support import ordered_map, usable_cores
+from bt_runtime.reasons import ReasonCode
+from bt_runtime.scans import Input, Series, find_series, series_of_voxels
+from bt_runtime.support import check_writable, usable_cores
+
+Folder = str | os.PathLike[str]
 
 # Files are read in Python, which feeds no more threads than this; further ones only cost memory.
 _MAX_DEFAULT_THREADS = 8
-_BATCHES_A_CHUNK = 4  # what a thread takes at a time: each hand-over costs the others the interpreter lock
-
-
-@dataclass
-class Tally:
-    """Counts that `predict_many` keeps up to date."""
-
-    files: int = 0
-    strays: int = 0
-
-    def count(self, is_stray: bool) -> None:
-        self.files += 1
-        self.strays += is_stray
+_LEFT_BY_PARENTS: list[Workers] = []  # freeing an engine after a fork would wait for threads that are gone
 
 
 class Classifier:
-    """Classifies images, series and volumes. One instance may be called from several threads.
+    """Classifies pictures, series and studies. It may be called from several threads, and from a forked child.
 
-    `model` is a shipped model's name or a file. `backend` is "auto" or an engine, which is never swapped for another.
+    Unreadable input is a status, never an exception. Each `predict` method takes `masks`, a folder into which each
+    scan's tumour mask is written as NIfTI. Use `with`, or call `close`, to free the engine at a time of your choosing.
+
+    Args:
+        model: A shipped model's name or a file. The default is `edge`, in a precision that the engine runs.
+        backend: "auto", or an engine, which is never swapped for another.
+        threads: The default is the usable cores, up to eight.
+        mode: "throughput" puts a slice on each core, and "latency" all cores on each slice.
+        device: For OpenVINO "CPU", "GPU" or "NPU"; for TensorRT the GPU's number.
+        cache_dir: Where compiled models are kept.
+        batch_size: The most slices in the engine at once.
+        allow_untrained: Open a model with random weights, to time it.
+
+    Raises:
+        ModelError: The model is missing, damaged or too new.
+        EngineError: The engine is not installed, can't run the model, or fails its self-test.
     """
 
     def __init__(
@@ -55,7 +56,7 @@ class Classifier:
         threads: int | None = None,
         mode: Mode = "throughput",
         device: str | None = None,
-        cache_dir: str | os.PathLike[str] | None = None,
+        cache_dir: Folder | None = None,
         batch_size: int | None = None,
         allow_untrained: bool = False,
     ) -> None:
@@ -71,56 +72,72 @@ class Classifier:
         self.threads: int = threads or min(usable_cores(), _MAX_DEFAULT_THREADS)
         cv2.setNumThreads(0)  # each core has a slice of its own, and OpenCV's threads would only fight ours
         settings = Settings(self.threads, mode, device, None if cache_dir is None else Path(cache_dir))
-        self.backend, self.engine = choose_engine(backend, loaded, settings)
-        most = self.engine.batch_size
-        self._batch_size = min(most, -(-batch_size // self.engine.streams)) if batch_size else most  # of one call
-        self._pool, self._pool_owner = ThreadPoolExecutor(self.threads, "bt-edge"), os.getpid()
+        self._new_workers = partial(Workers, loaded, settings=settings, batch_size=batch_size)
+        self._open: Workers | None = self._new_workers(backend)
+        self.backend: str = self._open.backend
 
-    def predict(self, scan: Input) -> Result:
-        """The result for an array, a file, or a folder or zip of one series. Unreadable input is a status."""
+    @property
+    def engine(self) -> Engine:
+        """The engine in use. Its `description` names the library, the version and the device."""
+        return self._workers().engine
+
+    def predict(self, scan: Input, *, masks: Folder | None = None) -> Result:
+        """The result for a 2-D array, a file, or a folder or zip with one series. Raises `BtError` if it has more."""
         results: list[Result] = []
-        has_image = has_series = False
-        for result in self.predict_many([scan]):
+        has_picture = has_series = False
+        for result in self.predict_many([scan], masks=masks):
             is_series = bool(result.slices and result.label)
-            has_image |= result.label is not None and result.series_uid is None
-            if (is_series and has_series) or (results and has_image):
+            has_picture |= result.label is not None and result.series_uid is None
+            if (is_series and has_series) or (results and has_picture):
                 break
             has_series |= is_series
             results.append(result)
         else:
             if len(results) == 1:
                 return results[0]
-            if has_series:  # what came with it, such as a localiser, is no reason to withhold the series
-                (series,) = (result for result in results if result.slices and result.label)
-                left_out = (
-                    f"left out {one.source} ({one.reason or one.label})" for one in results if one is not series
-                )
-                return replace(series, notes=(*series.notes, *left_out))
-        raise BtError(f"{scan} holds more than one image or series; use predict_many")
+            if has_series:
+                return _with_the_rest_noted(results)
+        raise BtError(f"{scan} holds more than one image or series; use predict_study or predict_many")
 
-    def predict_many(
-        self, scans: Iterable[Input] | Input, tally: Tally | None = None, ignore: Collection[Path] = ()
-    ) -> Iterator[Result]:
-        """One result for each image, series or volume, in input order. Folders in `ignore` are not searched."""
-        if isinstance(scans, str | os.PathLike) or (isinstance(scans, np.ndarray) and _is_one_image(scans)):
-            scans = [scans]
-        return (result for _, result in self.predict_jobs(jobs(scans, ignore), tally))
+    def predict_many(self, scans: Iterable[Input] | Input, *, masks: Folder | None = None) -> Iterator[Result]:
+        """One result for each picture, series or volume among these paths and arrays, lazily and in their order."""
+        return self.predict_series(find_series(_as_many(scans)), masks=masks)
 
-    def predict_jobs(self, stream: Iterator[Job], tally: Tally | None = None) -> Iterator[tuple[Scope, Result]]:
-        """For callers that set the scopes themselves."""
-        chunks = in_chunks(stream, _BATCHES_A_CHUNK * self._batch_size, self.threads)
-        first = list(islice(chunks, 2))
-        done: Iterable[list[tuple[Scope, Classified | None]]]
-        if (
-            len(first) < 2 or self.threads == 1
-        ):  # read here; if it is a volume, `run` spreads its slices over the threads
-            done = map(partial(self._work, self.run, 2 * self.engine.streams * self._batch_size), chain(first, chunks))
-        else:
-            work = partial(self._work, self.engine.run, self._batch_size)
-            done = ordered_map(partial(self._workers().submit, work), chain(first, chunks), ahead=4 * self.threads)
-        for scope, pairs in groupby(chain.from_iterable(done), key=lambda pair: pair[0]):
-            for result in self._gather(scope, (one for _, one in pairs if one), tally or Tally()):
-                yield scope, result
+    def predict_volume(self, voxels: ArrayLike, affine: ArrayLike, *, masks: Folder | None = None) -> Result:
+        """The result for a series in memory.
+
+        Args:
+            voxels: A 3-D array of any real type, with its axes in any order.
+            affine: 4 x 4, from voxel indices to millimetres toward the right, the front and the top, as nibabel has it.
+        """
+        (result,) = self.predict_series([series_of_voxels("<volume>", voxels, affine)], masks=masks)
+        return result
+
+    def predict_study(self, paths: Iterable[Input] | Input, *, masks: Folder | None = None) -> StudyResult:
+        """One answer for the series of one exam. Raises `BtError` if their tags or names say that there are several."""
+        series: list[Series] = []
+        known = None
+        for one in find_series(_as_many(paths), as_one=True):
+            if known and one.study and one.study.excludes(known.study):
+                raise BtError(f"{known.source} and {one.source} belong to different studies; use predict_studies")
+            if one.study and not (known and known.study and known.study.name):
+                known = one
+            series.append(one)
+        if not series:
+            raise BtError("no paths were given; expected the files or folders of one exam")
+        return judge_study(list(self.predict_series(series, masks=masks)))
+
+    def predict_studies(self, paths: Iterable[Input] | Input, *, masks: Folder | None = None) -> Iterator[StudyResult]:
+        """One answer for each study among these paths, told apart by DICOM tags or BIDS names."""
+        series = find_series(_as_many(paths), as_one=True)
+        return judge_studies(self.predict_series(series, masks=masks))
+
+    def predict_series(self, series: Iterable[Series], *, masks: Folder | None = None) -> Iterator[Result]:
+        """Exactly one result for each series that `bt_runtime.scans` has assembled, lazily and in their order."""
+        if masks is not None:
+            self.info.check_has_mask()
+            check_writable(Path(masks))
+        return self._workers().answer(series, None if masks is None else Path(masks))
 
     def run(self, images: NDArray[np.uint8]) -> Outputs:
         """The graph's raw outputs for slices that are already fitted: bytes of shape (batch, size, size)."""
@@ -129,45 +146,46 @@ class Classifier:
             raise ValueError(
                 f"found {images.dtype} of shape {images.shape}; expected uint8 of shape (N, {rows}, {columns})"
             )
-        step = min(self._batch_size, -(-len(images) // self.engine.streams))
-        pieces = [np.ascontiguousarray(images[start : start + step]) for start in range(0, len(images), step)]
-        if len(pieces) == 1:
-            return self.engine.run(pieces[0])
-        parts = list((self._workers().map if self.threads > 1 else map)(self.engine.run, pieces))
-        return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+        return self._workers().run(images)
 
-    def _workers(self) -> ThreadPoolExecutor:
-        if self._pool_owner != os.getpid():  # threads don't survive a fork
-            self._pool, self._pool_owner = ThreadPoolExecutor(self.threads, "bt-edge"), os.getpid()
-        return self._pool
+    def close(self) -> None:
+        """End the threads and free the engine. Any later call raises `BtError`."""
+        workers, self._open = self._open, None
+        if workers and workers.process == os.getpid():
+            workers.close()
+        elif workers:
+            _LEFT_BY_PARENTS.append(workers)
 
-    def _work(self, run: Run, batch_size: int, chunk: list[Job]) -> list[tuple[Scope, Classified | None]]:
-        scopes = []
+    def __enter__(self) -> "Classifier":
+        return self
 
-        def slices() -> Iterator[Slice]:
-            for job in chunk:
-                for found in job.read() if job.read else ():
-                    scopes.append(job.scope)
-                    yield found
+    def __exit__(self, *_error: object) -> None:
+        self.close()
 
-        answers = list(classify(slices(), run, batch_size, self.info))
-        opened = [(job.scope, None) for job in chunk if job.read is None]
-        return sorted([*opened, *zip(scopes, answers, strict=True)], key=lambda pair: pair[0].number)
-
-    def _gather(self, scope: Scope, slices: Iterable[Classified], tally: Tally) -> Iterator[Result]:
-        gatherer, found_scan = Gatherer(self.info), False
-        for one in slices:
-            is_stray = one.refusal is not None and one.refusal.kind == "stray"
-            if not one.result.frame:
-                tally.count(is_stray)
-            if not is_stray:
-                found_scan = True
-                yield from gatherer.add(one)
-        yield from gatherer.finish()
-        if scope.container is not None and not found_scan:
-            yield Result(scope.container, "error", reason=NO_SCANS)
+    def _workers(self) -> Workers:
+        if (workers := self._open) is None:
+            raise BtError("this Classifier is closed; make a new one")
+        if workers.process != os.getpid():
+            _LEFT_BY_PARENTS.append(workers)
+            workers = self._open = self._new_workers(self.backend)
+        return workers
 
 
-def _is_one_image(array: np.ndarray) -> bool:
-    """Otherwise it is a batch of them."""
-    return array.ndim < 3 or (array.ndim == 3 and array.shape[2] <= 4)
+def _as_many(scans: Iterable[Input] | Input) -> Iterable[Input]:
+    """An array of over two axes is a batch of slices, unless the last could be colours."""
+    if isinstance(scans, np.ndarray) and (scans.ndim < 3 or (scans.ndim == 3 and scans.shape[2] <= 4)):
+        return [scans]
+    return [scans] if isinstance(scans, str | os.PathLike) else scans
+
+
+def _with_the_rest_noted(results: list[Result]) -> Result:
+    """What came with the one series, such as a localiser, is no reason to withhold it."""
+    (series,) = (result for result in results if result.slices and result.label)
+    others = [result for result in results if result is not series]
+    notes = (f"left out {one.source} ({one.reason or one.label})" for one in others)
+    series = replace(series, notes=(*series.notes, *notes))
+    if series.is_tumour or not any(one.is_tumour for one in others):
+        return series
+    reason = "; ".join(filter(None, (series.reason, "a slice that was left out shows a tumour")))
+    codes = tuple(dict.fromkeys((*series.reason_codes, ReasonCode.TUMOUR_EVIDENCE)))
+    return replace(series, status="uncertain", reason=reason, reason_codes=codes)

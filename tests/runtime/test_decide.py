@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 
 from bt_runtime import Result
-from bt_runtime.decide import answer, judge_series
+from bt_runtime.decision import answer, judge_series
 from bt_runtime.model import ModelInfo, SeriesRule, Thresholds
 
 INFO = ModelInfo("test", ("a", "none", "b"), "none", 32, "softmax", "fp32", Thresholds(0.7, 0.9, 0.5), SeriesRule(2, 3))

@@ -8,13 +8,13 @@ import gdcm
 import numpy as np
 import pydicom
 import pytest
+from bt_runtime.scans.reader import read_file
 from pydicom import uid
 from pydicom.encaps import encapsulate
 from pydicom.fileset import FileSet
 
 from bt_runtime import BtError
 from bt_runtime.scans.files import find_files
-from bt_runtime.scans.reader import read_file
 from tests.helpers import (
     AXIAL,
     CORONAL,

@@ -13,8 +13,9 @@ from numpy.typing import NDArray
 from tqdm import tqdm
 
 from bt_export.errors import DataError
-from bt_runtime.errors import first_line
-from bt_runtime.scans import nifti
+from bt_runtime.errors import ScanError
+from bt_runtime.preprocess import cut
+from bt_runtime.scans import Volume, find_series
 from bt_runtime.support import atomic_write
 
 _MASK = re.compile(r"(?P<patient>[^.].*)[_-]seg\.nii(\.gz)?", re.IGNORECASE)
@@ -37,6 +38,7 @@ def write_slices(root: Path, output: Path, sequences: Sequence[str], grades_file
         mask = _load(mask_path)
         for index, path in enumerate(scans):
             scan = _load(path)
+            assert scan.affine is not None and mask.affine is not None
             if scan.voxels.shape != mask.voxels.shape or not np.allclose(scan.affine, mask.affine, atol=0.01):
                 raise DataError(f"{path} and its mask lie on different grids; resample one to the other")
             for frame, pixels, box in _labelled(scan, mask, step):
@@ -49,23 +51,22 @@ def write_slices(root: Path, output: Path, sequences: Sequence[str], grades_file
     return len(rows)
 
 
-def _labelled(
-    scan: nifti.Volume, mask: nifti.Volume, step: int
-) -> Iterator[tuple[int, NDArray[Any], tuple[float, ...]]]:
+def _labelled(scan: Volume, mask: Volume, step: int) -> Iterator[tuple[int, NDArray[Any], tuple[float, ...]]]:
     """Upright slices with square pixels, and the tumour's box; no box means normal."""
-    axis = scan.slicing_axis()
-    thickness_mm, pixel_mm2 = scan.spacing_mm[axis], scan.spacing_mm.prod() / scan.spacing_mm[axis]
-    marked = np.flatnonzero((np.moveaxis(mask.voxels, axis, 0) > 0).any(axis=(1, 2)))
-    for frame, (one, its_mask) in enumerate(zip(scan.slices(axis), mask.slices(axis), strict=True)):
-        if frame % step or not isinstance(one.content, np.ndarray) or not isinstance(its_mask.content, np.ndarray):
-            continue
-        pixels, tumour = one.view.upright(one.content).astype(np.float32), one.view.upright(its_mask.content) > 0
+    assert scan.affine is not None
+    stack, spacing_mm = cut(scan), np.linalg.norm(scan.affine[:3, :3], axis=0)
+    marks = cut(mask, stack.axis).slices > 0
+    thickness_mm, pixel_mm2 = spacing_mm[stack.axis], spacing_mm.prod() / spacing_mm[stack.axis]
+    marked = np.flatnonzero((np.moveaxis(mask.voxels, stack.axis, 0) > 0).any(axis=(1, 2)))
+    for frame in range(0, len(marks), step):
+        index = stack.frame(frame)  # the reversal is its own inverse
+        pixels, tumour = stack.slices[index].astype(np.float32), marks[index]
         is_clear = not (abs(marked - frame) * thickness_mm <= _CLEAR_MM).any()
         has_brain = (pixels > pixels.min()).sum() * pixel_mm2 >= _LEAST_BRAIN_MM2
         if has_brain and (is_clear or tumour.sum() * pixel_mm2 >= _LEAST_TUMOUR_MM2):
-            x, y, width, height = cv2.boundingRect(tumour.astype(np.uint8))
+            x, y, width, height = cv2.boundingRect(np.ascontiguousarray(tumour, np.uint8))
             box = np.divide((x, y, x + width, y + height), tumour.shape[::-1] * 2).round(4).tolist()
-            square = cv2.resize(pixels, None, fx=1, fy=one.view.aspect)
+            square = cv2.resize(pixels, None, fx=1, fy=stack.view.aspect)
             yield (
                 frame,
                 ((square - square.min()) / np.ptp(square) * 65535).astype(np.uint16),
@@ -73,11 +74,11 @@ def _labelled(
             )
 
 
-def _load(path: Path) -> nifti.Volume:
+def _load(path: Path) -> Volume:
     try:
-        return nifti.load(str(path), path.read_bytes())
-    except Exception as error:  # nibabel and gzip raise many kinds
-        raise DataError(f"{path} can't be read: {first_line(error)}") from error
+        return next(find_series([path])).read()
+    except ScanError as error:
+        raise DataError(f"{path} can't be read: {error}") from error
 
 
 def _scans(mask: Path, patient: str, sequences: Sequence[str]) -> list[Path]:

@@ -3,8 +3,7 @@
 import hashlib
 import logging
 import math
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
@@ -13,16 +12,12 @@ import numpy as np
 from numpy.typing import NDArray
 from tqdm import tqdm
 
-from bt_export.data.groups import group_of
 from bt_export.data.labels import Classes
 from bt_export.data.listing import Box, Entry, list_entries
-from bt_export.data.volumes import head_slices
+from bt_export.data.reading import LeftOut, Slice, read_each_file, read_slices
 from bt_export.errors import DataError
 from bt_export.recipes.tables import Labels
 from bt_runtime.fit import fit
-from bt_runtime.scans.files import find_files
-from bt_runtime.scans.reader import read_file
-from bt_runtime.scans.slices import Refusal, Slice
 from bt_runtime.support import printable
 
 log = logging.getLogger(__name__)
@@ -72,24 +67,24 @@ def load_slices(sources: Sequence[Path], rules: Labels, size: int, assemble: boo
     if len(classes.names) < 2:
         raise DataError(f"found only the classes {list(classes.names)}; expected at least two")
     rows, images, canvases = [], bytearray(), bytearray()  # they grow in place, where a list would be copied at the end
-    refused: defaultdict[str, list[str]] = defaultdict(list)
+    left_out: list[LeftOut] = []
     with tqdm(desc="reading", unit=" slices", disable=None, leave=False) as bar:
         for entry, allowed in merged_entries(entries, classes):
             is_background = allowed == [name == classes.background for name in classes.names]
-            for found, holds_brain in _read(entry.path, is_background):
+            for found in (read_slices if assemble else read_each_file)(entry.path, is_background):
                 bar.update()
-                if isinstance(found.content, Refusal):
-                    refused[found.content.kind].append(f"{found.source}: {found.content.reason}")
-                elif (row := _row(found, found.content, entry, allowed, holds_brain, size)) is not None:
+                if isinstance(found, LeftOut):
+                    left_out.append(found)
+                elif (row := _row(found, entry, allowed, size)) is not None:
                     images += row[1].data
                     canvases += row[2].data
                     rows.append((row[0], *row[3:]))
-                elif found.place is None:
-                    refused["rejected"].append(f"{found.source}: blank")
-    if refused["error"]:
-        raise unreadable(refused["error"])
-    if left_out := refused["rejected"]:
-        log.warning("left out %d inputs that are not brain MR slices, such as %s", len(left_out), left_out[0])
+                elif not found.from_volume:
+                    left_out.append(LeftOut(False, f"{found.source}: blank"))
+    if faults := [one.message for one in left_out if one.is_error]:
+        raise unreadable(faults)
+    if left_out:
+        log.warning("left out %d inputs that are not brain MR slices, such as %s", len(left_out), left_out[0].message)
     if not rows:
         raise DataError("found no scans in the data")
     types = (object, bool, np.float32, np.float32, bool, object, np.int64, object, np.int64)
@@ -130,28 +125,15 @@ def merged_entries(entries: list[Entry], classes: Classes) -> list[tuple[Entry, 
     return list(merged.values())
 
 
-def _read(path: Path, is_background: bool) -> Iterator[tuple[Slice, float]]:
-    for file in find_files(str(path)):
-        found = list(read_file(file))
-        is_nifti = file.source.lower().endswith((".nii", ".nii.gz")) and len(found) > 1 and Path(file.source).is_file()
-        if is_background and is_nifti:
-            yield from head_slices(Path(file.source))
-        else:
-            yield from ((one, 1.0) for one in found)
-
-
-def _row(
-    found: Slice, pixels: NDArray[Any], entry: Entry, allowed: list[bool], holds_brain: float, size: int
-) -> tuple[Any, ...] | None:
-    upright = found.view.upright(pixels)
-    image, canvas = (fit(upright, side, found.view.aspect) for side in _sides(size))
+def _row(found: Slice, entry: Entry, allowed: list[bool], size: int) -> tuple[Any, ...] | None:
+    view, shape = found.stack.view, found.stack.stored_shape
+    image, canvas = (fit(found.upright, side, view.aspect) for side in _sides(size))
     if image is None or canvas is None:
         return None
     box: Box = _NO_BOX
     if entry.box:
-        in_pixels = tuple(np.multiply(entry.box, pixels.shape[::-1] * 2))
-        box = image[1].fractions(found.view.box_to_upright(in_pixels, pixels.shape))
-    group, from_volume = entry.group or group_of(found), found.frame is not None
+        in_pixels = tuple(np.multiply(entry.box, shape[::-1] * 2))
+        box = image[1].fractions(view.box_to_upright(in_pixels, shape))
     fold = NO_FOLD if entry.fold is None else entry.fold
-    known = (from_volume, group, fold, entry.published, pixels.shape)
-    return found.source, image[0], canvas[0], allowed, box, holds_brain, *known
+    known = (found.from_volume, entry.group or found.group, fold, entry.published, shape)
+    return found.source, image[0], canvas[0], allowed, box, found.holds_brain, *known

@@ -1,23 +1,22 @@
-"""The group that a scan's own tags give it."""
+"""The group that a scan's own tags or name give it."""
 
-from functools import lru_cache
+from typing import BinaryIO, cast
 
 import pydicom
 
-from bt_runtime.scans.files import find_again
-from bt_runtime.scans.slices import Slice
+from bt_runtime.scans import Series
 
 
-def group_of(found: Slice) -> str:
-    """DICOM's patient id, or else the study, series or volume; "" for an image."""
-    if found.place is None:
-        return ""
-    return (found.place.series_uid and _patient_id(found.source)) or found.place.study_uid or found.place.stack
+def group_of(series: Series, slice_count: int) -> str:
+    """DICOM's patient id, or else the study, series or volume; "" for a lone picture."""
+    if series.frames:
+        return (series.series_uid and _patient_id(series)) or series.study_uid or series.series_uid or series.source
+    return "" if series.is_picture and slice_count == 1 else series.source
 
 
-@lru_cache(maxsize=1)
-def _patient_id(source: str) -> str:
+def _patient_id(series: Series) -> str:
     """Read here, because the runtime decodes no tag that names a person."""
-    with find_again(source).open()[0] as stream:
-        dataset = pydicom.dcmread(stream, stop_before_pixels=True, force=True, specific_tags=["PatientID"])
+    with series.files[0].open()[0] as stream:
+        header = cast(BinaryIO, stream)
+        dataset = pydicom.dcmread(header, stop_before_pixels=True, force=True, specific_tags=["PatientID"])
     return str(dataset.get("PatientID") or "").strip()

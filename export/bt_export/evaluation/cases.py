@@ -4,7 +4,6 @@ import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,9 +20,7 @@ from bt_runtime import Classifier, Result
 from bt_runtime.filters import filtered
 from bt_runtime.fit import fit
 from bt_runtime.model import ModelInfo
-from bt_runtime.scans.files import find_again
-from bt_runtime.scans.reader import read_file
-from bt_runtime.scans.slices import Slice
+from bt_runtime.preprocess import Stack, cut
 
 log = logging.getLogger(__name__)
 
@@ -36,21 +33,19 @@ class Case:
     group: str
     results: tuple[Result, ...]  # one from each model
     key: Result  # the image itself, or the slice that stands for a series
+    key_index: int
     shape: tuple[int, ...]  # of that slice, as stored
     thumbnail: NDArray[np.uint8]
 
-    def read(self) -> tuple[Slice, NDArray[Any]]:
-        return _read(self.key)
-
     def fitted(self, size: int) -> tuple[NDArray[np.uint8], tuple[float, ...] | None]:
         """With the lesion's box, in fractions of the picture."""
-        found, pixels = self.read()
-        fitted = fit(found.view.upright(pixels), size, found.view.aspect)
+        stack = _stack(self.results[0])
+        fitted = fit(stack.slices[self.key_index], size, stack.view.aspect)
         assert fitted
         if not self.entry.box:
             return fitted[0], None
-        box = tuple(np.multiply(self.entry.box, pixels.shape[::-1] * 2))
-        return fitted[0], fitted[1].fractions(found.view.box_to_upright(box, pixels.shape))
+        box = tuple(np.multiply(self.entry.box, self.shape[::-1] * 2))
+        return fitted[0], fitted[1].fractions(stack.view.box_to_upright(box, self.shape))
 
     def model_input(self, info: ModelInfo) -> NDArray[np.uint8]:
         return filtered(self.fitted(info.input_size)[0], info.filters, info.input_height)
@@ -95,12 +90,17 @@ def load_cases(entries: Sequence[Entry], classifiers: Sequence[Classifier]) -> t
             if first.has_error:
                 faults.append(f"{first.source}: {first.reason}")
                 continue
-            slices = [one for one in first.slices or () if one.probabilities] or first.slices or [first]
-            at = first.lesion.slice_index if first.lesion else None
-            key = first.slices[at] if first.slices and at is not None else slices[len(slices) // 2]
-            found, pixels = _read(key)
-            if pixels.size and (fitted := fit(found.view.upright(pixels), _THUMBNAIL, found.view.aspect)):
-                cases.append(Case(entry, entry.group or group_of(found), results, key, pixels.shape, fitted[0]))
+            slices = first.slices or (first,)
+            shown = [index for index, one in enumerate(slices) if one.probabilities] or range(len(slices))
+            at = (
+                first.lesion.slice_index
+                if first.lesion and first.lesion.slice_index is not None
+                else shown[len(shown) // 2]
+            )
+            stack = None if first.scan is None or first.scan.refusal else _stack(first)
+            if first.scan and stack and (fitted := fit(stack.slices[at], _THUMBNAIL, stack.view.aspect)):
+                group = entry.group or group_of(first.scan, len(slices))
+                cases.append(Case(entry, group, results, slices[at], at, stack.stored_shape, fitted[0]))
             else:
                 left_out += 1
     if faults:
@@ -115,6 +115,6 @@ def load_cases(entries: Sequence[Entry], classifiers: Sequence[Classifier]) -> t
     return cases, left_out
 
 
-def _read(key: Result) -> tuple[Slice, NDArray[Any]]:
-    found = next(one for one in read_file(find_again(key.source)) if one.frame == key.frame)
-    return found, found.content if isinstance(found.content, np.ndarray) else np.empty(0)
+def _stack(result: Result) -> Stack:
+    assert result.scan
+    return cut(result.scan.read())

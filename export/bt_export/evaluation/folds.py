@@ -17,7 +17,7 @@ from bt_export.graph.export import export
 from bt_export.training.run import Plan, Run
 from bt_export.training.trainer import train
 from bt_runtime import Classifier
-from bt_runtime.decide import answer
+from bt_runtime.decision import answer
 from bt_runtime.model import BRAIN_SCORE, PROBABILITIES
 from bt_runtime.support import atomic_write
 

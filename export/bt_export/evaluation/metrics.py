@@ -10,7 +10,7 @@ from sklearn.metrics import average_precision_score, roc_auc_score
 
 from bt_export.evaluation.statistics import Bootstrap, estimate, ratio
 from bt_runtime import Result
-from bt_runtime.decide import Answer
+from bt_runtime.decision import Answer
 from bt_runtime.model import ModelInfo
 
 BINS = 15

@@ -17,9 +17,9 @@ from bt_export.graph.compose import from_torch
 from bt_export.heads.lowering import IR_VERSION, OPSET
 from bt_export.steps.fit import Fit
 from bt_runtime import Classifier
-from bt_runtime.decide import needed_confidence
+from bt_runtime.decision import ANY_TUMOUR, MORE_LIKELY_THAN_NOT, least_for_type, slice_thresholds
 from bt_runtime.fit import fit
-from bt_runtime.model import BRAIN_SCORE, FEATURES, INPUT, PROBABILITIES, ModelInfo, load_model
+from bt_runtime.model import BRAIN_SCORE, FEATURES, INPUT, PROBABILITIES, SEQUENCE_PROBABILITIES, ModelInfo, load_model
 from bt_runtime.phantom import head_phantom
 from bt_runtime.support import atomic_write
 
@@ -28,6 +28,7 @@ STATUSES = ("ok", "uncertain", "rejected")
 _SIDES, _ASPECTS = (16, 2048), (0.05, 20)
 _CHECKED_FRAMES = 4
 _MOST_MEAN_ERROR = 0.05  # grey levels
+_Step = tuple[str, list[str], str, dict[str, Any]]  # an operator, its inputs, its output and its attributes
 
 
 def export_firmware(name: str, shape: tuple[int, int], dtype: str, aspect: float, output: Path) -> None:
@@ -57,7 +58,7 @@ def export_firmware(name: str, shape: tuple[int, int], dtype: str, aspect: float
     step, tolerance = (test.feature_step, test.feature_tolerance) if test else (1, math.inf)
     stored = " ".join(map(str, [tolerance, step, *features[0, ::step]]))
     helper.set_model_props(
-        graph, {"classes": "\n".join(info.classes), "source_checksum": model.checksum, "self_test": stored}
+        graph, {"classes": "\n".join(_labels(info)), "source_checksum": model.checksum, "self_test": stored}
     )
     output.parent.mkdir(parents=True, exist_ok=True)
     for path, data in ((Path(f"{output}.raw"), frames[0].tobytes()), (output, graph.SerializeToString())):
@@ -70,25 +71,69 @@ def _frame(seed: int, shape: tuple[int, int], dtype: str) -> NDArray[np.generic]
     return np.asarray(phantom.astype(int) * (1 if dtype == "uint8" else 13), dtype)
 
 
+def _labels(info: ModelInfo) -> tuple[str, ...]:
+    """The classes, and then `tumor` if it is not one of them."""
+    return tuple(dict.fromkeys((*info.classes, ANY_TUMOUR))) if info.background else info.classes
+
+
+def _labelling(info: ModelInfo) -> tuple[dict[str, NDArray[Any]], list[_Step]]:
+    """The constants and the steps that give `best`, the label, and whether it is `doubted`."""
+    needed = slice_thresholds(info)
+    constants = {
+        "classes_axis": np.array([1]),
+        "is_type": np.array([name != info.background for name in info.classes], np.float32),
+        "for_tumour": np.array([needed.confidence], np.float32),
+    }
+    steps: list[_Step] = [
+        ("Mul", [PROBABILITIES, "is_type"], "of_types", {}),
+        ("ArgMax", ["of_types"], "best_type" if info.background else "best", {"axis": 1, "keepdims": 0}),
+        ("ReduceMax", ["of_types", "classes_axis"], "of_type", {"keepdims": 0}),
+    ]
+    if info.background is None:
+        return constants, [*steps, ("Less", ["of_type", "for_tumour"], "doubted", {})]
+
+    by_sequence = [least_for_type(info, slice_thresholds(info, name)) for name in info.sequences or [None]]
+    constants |= {
+        "for_types": np.array(by_sequence, np.float32),
+        "for_background": np.array([needed.background_confidence], np.float32),
+        "even_odds": np.array([MORE_LIKELY_THAN_NOT], np.float32),
+        "background": np.array([info.classes.index(info.background)]),
+        "any_tumour": np.array([_labels(info).index(ANY_TUMOUR)]),
+        "certainty": np.array([1], np.float32),
+    }
+    if info.sequences:
+        steps.append(("ArgMax", [SEQUENCE_PROBABILITIES], "sequence", {"axis": 1, "keepdims": 0}))
+    else:
+        constants["sequence"] = np.array([0])
+    return constants, [
+        *steps,
+        ("ReduceSum", ["of_types", "classes_axis"], "of_tumour", {"keepdims": 0}),
+        ("Sub", ["certainty", "of_tumour"], "of_background", {}),
+        ("GreaterOrEqual", ["of_tumour", "even_odds"], "is_tumour", {}),
+        ("Gather", ["for_types", "sequence"], "for_type", {}),
+        ("GreaterOrEqual", ["of_type", "for_type"], "has_type", {}),
+        ("Where", ["has_type", "best_type", "any_tumour"], "if_tumour", {}),
+        ("Where", ["is_tumour", "if_tumour", "background"], "best", {}),
+        ("Where", ["is_tumour", "of_tumour", "of_background"], "of_claim", {}),
+        ("Where", ["is_tumour", "for_tumour", "for_background"], "for_claim", {}),
+        ("Less", ["of_claim", "for_claim"], "doubted", {}),
+    ]
+
+
 def _joined(fitting: onnx.ModelProto, model: onnx.ModelProto, info: ModelInfo) -> onnx.ModelProto:
-    """With `bt_runtime.decide.answer` at the end. The label of a rejected frame is -1."""
+    """With `bt_runtime.decision.answer` at the end. The label of a rejected frame is -1."""
     first, second = compose.add_prefix_graph(fitting.graph, "fit/", rename_outputs=False), model.graph
     given = onnx.ValueInfoProto(name=FRAME, type=first.input[0].type)
     has_score = any(output.name == BRAIN_SCORE for output in second.output)
-    constants = {
-        "needed": np.array([needed_confidence(info, name) for name in info.classes], np.float32),
+    constants, steps = _labelling(info)
+    constants |= {
         "least_score": np.array([info.thresholds.brain_score if has_score else 0], np.float32),
         "no_label": np.array([-1]),
         "is_rejected": np.array([STATUSES.index("rejected")]),
-        "classes_axis": np.array([1]),
     }
-    steps: list[tuple[str, list[str], str, dict[str, Any]]] = [
-        ("ArgMax", [PROBABILITIES], "best", {"axis": 1, "keepdims": 0}),
-        ("ReduceMax", [PROBABILITIES, "classes_axis"], "confidence", {"keepdims": 0}),
-        ("Gather", ["needed", "best"], "its_needed", {}),
-        ("Less", ["confidence", "its_needed"], "doubted", {}),
+    steps += [
         ("Cast", ["doubted"], "if_answered", {"to": onnx.TensorProto.INT64}),
-        ("GreaterOrEqual", [BRAIN_SCORE if has_score else "confidence", "least_score"], "is_brain", {}),  # not if NaN
+        ("GreaterOrEqual", [BRAIN_SCORE if has_score else "of_type", "least_score"], "is_brain", {}),  # not if NaN
         ("Not", ["blank"], "has_content", {}),
         ("And", ["is_brain", "has_content"], "answered", {}),
         ("Where", ["answered", "best", "no_label"], LABEL, {}),

@@ -1,32 +1,57 @@
-"""A progress bar for long runs on a terminal."""
+"""Count the files and the results of a run, with a progress bar for long ones on a terminal."""
 
 import sys
-from typing import IO, cast
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from typing import IO, Any, cast
 
-from tqdm import tqdm
-from tqdm.contrib import DummyTqdmFile
-
-from bt_runtime.classifier import Tally
+from bt_runtime.decision import AnyResult
 
 
-class BarTally(Tally):
-    """Shows its count of files from the first second on."""
+class Progress:
+    """The bar shows from the first second on."""
 
     def __init__(self) -> None:
-        super().__init__()
-        self._bar = tqdm(unit=" files", delay=1, leave=False)
+        self.statuses = Counter[str]()
+        self.has_error = False
+        self._strays = 0
+        self._bar: Any = None
+        if sys.stderr.isatty():
+            from tqdm import tqdm
 
-    def __enter__(self) -> "BarTally":
+            self._bar = tqdm(unit=" files", delay=1, leave=False, miniters=0)
+
+    def __enter__(self) -> "Progress":
         return self
 
     def __exit__(self, *_error: object) -> None:
-        self._bar.clear()
-        self._bar.close()
+        if self._bar is not None:
+            self._bar.clear()
+            self._bar.close()
 
-    def count(self, is_stray: bool) -> None:
-        super().count(is_stray)
-        self._bar.update()
+    def count_file(self, is_stray: bool) -> None:
+        self._strays += is_stray
+        if self._bar is not None:
+            self._bar.update()
+
+    def counted(self, results: Iterable[AnyResult]) -> Iterator[AnyResult]:
+        for result in results:
+            self.statuses[result.status] += 1
+            self.has_error |= result.has_error
+            if self._bar is not None:
+                self._bar.set_postfix_str(f"{self.statuses.total()} results", refresh=False)
+                self._bar.update(0)
+            yield result
 
     def beside(self, stream: IO[str]) -> IO[str]:
         """A stream whose lines don't run into the bar."""
-        return cast(IO[str], DummyTqdmFile(stream)) if stream is sys.stdout and stream.isatty() else stream
+        if self._bar is None or stream is not sys.stdout or not stream.isatty():
+            return stream
+        from tqdm.contrib import DummyTqdmFile
+
+        return cast(IO[str], DummyTqdmFile(stream))
+
+    def summary(self) -> str:
+        statuses = ("ok", "uncertain", "rejected", "error")
+        counts = ", ".join(f"{self.statuses[status]} {status}" for status in statuses if self.statuses[status])
+        return counts + (f"; skipped {self._strays} files that are not scans" if self._strays else "")

@@ -7,11 +7,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from bt_runtime.cohort.units import Unit
-from bt_runtime.decision.results import Result
+from bt_runtime.cohort.run import Unit
+from bt_runtime.decision import AnyResult
 from bt_runtime.errors import BtError
 from bt_runtime.model import Model
 from bt_runtime.reports.tables import json_line
+from bt_runtime.scans import Series
 from bt_runtime.support import atomic_write
 
 
@@ -24,37 +25,37 @@ class _Line(NamedTuple):
 class Journal:
     """A unit is done if the output names all its files, and none as unreadable. Others are answered again."""
 
-    def __init__(self, path: Path, units: Sequence[Unit], model: Model) -> None:
-        self._path, self._classes = path, list(model.info.classes)
+    def __init__(self, path: Path, units: Sequence[Unit], model: Model, by_study: bool) -> None:
+        self._path, self._classes, self._by_study = path, list(model.info.classes), by_study
         if path.exists() and not path.is_file():
             raise BtError(f"{path} is not a regular file, so it can't be resumed")
         stamp = path.with_name(f".{path.name}.model")
         if path.exists() and stamp.exists() and stamp.read_text() != model.checksum:
             raise BtError(f"{path} holds the answers of another model; give another --output")
         owners: defaultdict[str, list[int]] = defaultdict(list)
-        for number, unit in enumerate(units):
-            for member in unit:
-                owners[member.source].append(number)
+        wanted = [{source for series in unit for source in _files_of(series)} for unit in units]
+        for number, files in enumerate(wanted):
+            for source in files:
+                owners[source].append(number)
         self._lines: list[_Line] = []
         named: defaultdict[int, set[str]] = defaultdict(set)
         statuses: defaultdict[int, list[str]] = defaultdict(list)
         for offset, length, result in self._stored():
-            parts = result["slices"] or [result]
+            sources, has_error = _named_in(result)
+            first = next((source for source in sources if source in owners), sources[0])
             # A file that is given twice has two units, and each takes the first line that it lacks.
-            holders = owners.get(parts[0]["source"], [-1])
-            number = next((one for one in holders if parts[0]["source"] not in named[one]), holders[-1])
-            named[number] |= {part["source"] for part in parts if part["status"] != "error"}
-            statuses[number] += ["error" if any(part["status"] == "error" for part in parts) else result["status"]]
+            holders = owners.get(first, [-1])
+            number = next((one for one in holders if first not in named[one]), holders[-1])
+            named[number].update(sources)
+            statuses[number].append("error" if has_error else result["status"])
             self._lines.append(_Line(number, offset, length))
-        self.done = {
-            n for n, unit in enumerate(units) if named[n] >= {one.source for one in unit} and "error" not in statuses[n]
-        }
+        self.done = {n for n, files in enumerate(wanted) if named[n] >= files and "error" not in statuses[n]}
         self.counts = Counter(status for number in self.done for status in statuses[number])
         self._rewrite([line for line in self._lines if line.unit < 0 or line.unit in self.done])
         with atomic_write(stamp, "w") as stream:
             stream.write(model.checksum)
 
-    def extend(self, results: Iterable[tuple[int, list[Result]]]) -> Iterator[Result]:
+    def extend(self, results: Iterable[tuple[int, Sequence[AnyResult]]]) -> Iterator[AnyResult]:
         """Append each unit's results, pass them on, and at the end put the lines in input order."""
         with self._path.open("ab") as stream:
             for number, its_results in results:
@@ -76,14 +77,14 @@ class Journal:
                     return
                 try:
                     result = json.loads(line)
-                    fits = {"source", "status", "slices"} <= set(result) and list(
-                        result["probabilities"] or self._classes
-                    ) == self._classes
+                    keys = {"source", "status", "series" if self._by_study else "slices"}
+                    fits = keys <= set(result) and list(result["probabilities"] or self._classes) == self._classes
                 except (ValueError, TypeError, KeyError):
                     fits = False
                 if not fits:
                     raise BtError(
-                        f"line {number} of {self._path} is not a JSON result of this model; give another --output"
+                        f"line {number} of {self._path} is not this model's JSON result for a "
+                        f"{'study' if self._by_study else 'series'}; give another --output"
                     )
                 yield offset, len(line), result
                 offset += len(line)
@@ -95,3 +96,18 @@ class Journal:
                 source.seek(line.offset)
                 self._lines.append(line._replace(offset=stream.tell()))
                 stream.write(source.read(line.length))
+
+
+def _files_of(series: Series) -> list[str]:
+    """A folder without scans has only its own name."""
+    return [file.source for file in series.files] or [series.source]
+
+
+def _named_in(result: dict[str, Any]) -> tuple[list[str], bool]:
+    """The files that a stored result is for, and whether any of them could not be read."""
+    sources, has_error = [], False
+    for series in result.get("series", [result]):
+        parts = series["slices"] or [series]
+        sources += [*series.get("other_files", ()), *(part["source"] for part in parts)]
+        has_error |= any(part["status"] == "error" for part in parts)
+    return sources, has_error

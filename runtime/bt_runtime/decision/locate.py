@@ -5,19 +5,26 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bt_runtime.decision.results import Lesion
-from bt_runtime.preprocess import Crop
-from bt_runtime.scans.geometry import View
+from bt_runtime.preprocess import Crop, Stack
 
-_BOX_LEVEL = 0.2  # of the peak; training shapes the map to fall this far at the lesion's edge
+# Shares of the peak. Training shapes a map that is no mask to fall this far at the lesion's edge.
+_MAP_EDGE, _MASK_EDGE = 0.2, 0.5
+_TOP = 0.9
 
 
-def locate(values: NDArray[np.float32], crop: Crop, view: View, upright_shape: tuple[int, ...]) -> Lesion:
+def locate(values: NDArray[np.float32], crop: Crop, stack: Stack, is_mask: bool) -> Lesion:
+    """The map's strongest place, and the box of what is connected to it."""
+    view, upright_shape, edge = stack.view, stack.slices.shape[1:], _MASK_EDGE if is_mask else _MAP_EDGE
     row, column = divmod(int(values.argmax()), values.shape[1])
     top = values.item(row, column)
     flags = 8 | cv2.FLOODFILL_FIXED_RANGE
-    x, y, width, height = cv2.floodFill(
-        values.copy(), None, (column, row), (0,), (top * (1 - _BOX_LEVEL),), (0,), flags
-    )[3]
+    filled = values.copy()
+    x, y, width, height = cv2.floodFill(filled, None, (column, row), (-1,), (top * (1 - edge),), (0,), flags)[3]
+    if is_mask:  # it is flat on top, so take the cell of that top which is nearest to the middle
+        rows, columns = np.nonzero((filled < 0) & (values >= _TOP * top))
+        if rows.size:
+            nearest = ((rows - rows.mean()) ** 2 + (columns - columns.mean()) ** 2).argmin()
+            row, column = int(rows[nearest]), int(columns[nearest])
 
     def to_source(x: float, y: float) -> tuple[float, float]:
         x = min(max(crop.left + x * crop.width / values.shape[1], 0), upright_shape[1])

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from bt_runtime.errors import ModelError
+
 FORMAT_VERSION = 3
 
 # The slice part, which any engine runs in batches. Its last three outputs are optional.
@@ -110,6 +112,21 @@ class ModelInfo:
     def input_shape(self) -> tuple[int, int]:
         """The rows and columns of one slice, as the graph takes it."""
         return self.input_height or self.input_size, self.input_size
+
+    @property
+    def has_mask(self) -> bool:
+        """Whether the tumour map outlines the tumour, and doesn't just point at it."""
+        return self.preparation == "series"
+
+    @property
+    def mask_level(self) -> float:
+        """Where the map of a model with a mask is at least this, there is a lesion."""
+        return self.series_part.mask_level if self.series_part else SeriesPart.mask_level
+
+    def check_has_mask(self) -> None:
+        """Raises `ModelError` unless it has."""
+        if not self.has_mask:
+            raise ModelError(f"the model {self.name} draws no tumour mask; use one that was trained on masks")
 
     @property
     def is_heavy(self) -> bool:

@@ -7,6 +7,7 @@ resampling, so a graph can hold them too.
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import cv2
@@ -46,7 +47,7 @@ class Slabs:
     tissue: NDArray[np.uint8]  # 1 for the points that are tissue
     crop: Crop | None  # None if the whole series is blank
 
-    @property
+    @cached_property
     def has_tissue(self) -> NDArray[np.bool_]:
         """For each slab, whether there is anything to show the model."""
         return np.asarray(self.tissue.sum(axis=(1, 2)) >= MIN_TISSUE_POINTS)

@@ -29,6 +29,11 @@ class Stack(NamedTuple):
     positions_mm: tuple[float, ...] | None = None
     pixel_mm: float | None = None  # the width of an upright pixel, if the volume is measured
 
+    @property
+    def stored_shape(self) -> tuple[int, ...]:
+        """The rows and columns of a slice before it was turned upright."""
+        return self.view.stored(self.slices).shape[1:]
+
     def frame(self, index: int) -> int:
         """The volume's index for one of the slices."""
         return len(self.slices) - 1 - index if self.is_reversed else index
@@ -38,8 +43,8 @@ class Stack(NamedTuple):
         turned = self.view.stored(values[::-1] if self.is_reversed else values)
         return turned.transpose(np.argsort(_cut_axes(self.axis)))
 
-    def voxel(self, index: float, x: float, y: float) -> tuple[float, ...]:
-        """The volume's indices for a point of an upright slice, given from that slice's top left corner."""
+    def voxel(self, index: float, x: Any, y: Any) -> tuple[Any, ...]:
+        """The volume's indices for points of an upright slice, given from that slice's top left corner."""
         x, y = self.view.to_stored(x, y, self.slices.shape[1:])
         along = len(self.slices) - 1 - index if self.is_reversed else index
         by_axis = dict(zip(_cut_axes(self.axis), (along, y - 0.5, x - 0.5), strict=True))

@@ -1,7 +1,8 @@
 """Measure a window and a crop around the head, and apply them.
 
 Every step depends on ranks and proportions alone, so bit depth, rescaling and empty margins don't change the result.
-Changing one changes the model format.
+Changing one changes the model format. For firmware, `bt_export.steps.fit` puts `fit_slice` into a graph, from the
+constants here.
 """
 
 from dataclasses import dataclass
@@ -57,6 +58,22 @@ class Crop:
         """A box (x0, y0, x1, y1) in the upright slice's pixels, as fractions of the crop."""
         starts, sides = (self.left, self.top) * 2, (self.width, self.height) * 2
         return tuple((value - start) / side for value, start, side in zip(box, starts, sides, strict=True))
+
+
+def fit_slice(pixels: NDArray[Any], size: int, aspect: float = 1.0) -> tuple[NDArray[np.uint8], Crop] | None:
+    """The model's input for an upright slice whose pixels are `aspect` times as tall as wide; None if it is blank."""
+    pixels = for_opencv(pixels)
+    points = survey(pixels)
+    window = measure_window(points)
+    area = cv2.integral(window.tissue(points))
+    if window.white <= window.black or area.item(-1, -1) < MIN_TISSUE_POINTS:
+        return None
+    crop = head_crop(area, pixels.shape, aspect)
+
+    spike = window.black + SPIKE_WINDOWS * (window.white - window.black)
+    if pixels.max() > spike:
+        pixels = np.where(pixels > spike, cv2.medianBlur(pixels, 5), pixels)
+    return squared(window.to_bytes(pixels), crop, size), crop
 
 
 def for_opencv(pixels: NDArray[Any]) -> NDArray[Any]:

@@ -11,9 +11,10 @@ from typing import IO
 
 import cv2
 
-from bt_runtime.decision.results import Result
+from bt_runtime.decision import AnyResult, Result, StudyResult
 from bt_runtime.model import ModelInfo
 from bt_runtime.reports.draw import draw, key_slices, score
+from bt_runtime.reports.tables import findings, uid_of
 from bt_runtime.support import printable
 
 _CARDS = 200  # the results past these are rows without pictures
@@ -21,12 +22,12 @@ _PICTURE_SIZE = 256
 _SECTIONS = ("Findings", "Uncertain", "Unreadable", "Rejected", "No finding")
 
 
-def with_report(results: Iterable[Result], info: ModelInfo, stream: IO[str]) -> Iterator[Result]:
+def with_report(results: Iterable[AnyResult], info: ModelInfo, stream: IO[str]) -> Iterator[AnyResult]:
     """Pass the results on, and write the page after the last."""
     rows: list[tuple[int, float, int, str]] = []
-    most_urgent: list[tuple[int, float, int, Result]] = []
+    most_urgent: list[tuple[int, float, int, AnyResult]] = []
     for number, result in enumerate(results):
-        section, urgency = _section(result, info), score(result, info)
+        section, urgency = _section(result, info), score(result)
         rows.append((section, -urgency, number, _row(result)))
         keep = heapq.heappush if len(most_urgent) < _CARDS else heapq.heappushpop
         keep(most_urgent, (-section, urgency, -number, result))
@@ -47,7 +48,7 @@ def with_report(results: Iterable[Result], info: ModelInfo, stream: IO[str]) -> 
     stream.write(tail)
 
 
-def _section(result: Result, info: ModelInfo) -> int:
+def _section(result: AnyResult, info: ModelInfo) -> int:
     if result.label is None:
         return _SECTIONS.index("Unreadable" if result.status == "error" else "Rejected")
     if result.label != info.background and (info.background or result.status == "ok"):
@@ -55,24 +56,30 @@ def _section(result: Result, info: ModelInfo) -> int:
     return _SECTIONS.index("No finding" if result.status == "ok" else "Uncertain")
 
 
-def _row(result: Result) -> str:
-    verdict = f"{_text(result.label)} {result.confidence:.0%}" if result.label else ""
+def _row(result: AnyResult) -> str:
     status = "" if result.status == "ok" else f'<span class="status">{result.status}</span>'  # not beside a tumour
-    series = f"{len(result.slices)} slices" if result.slices else None
-    remarks = (series, result.series_uid and f"series {result.series_uid}", result.reason, *result.notes)
-    return f'<h3>{verdict} {status}</h3><p class="source">{_text(result.source)}</p>' + "".join(
-        f"<p>{_text(remark)}</p>" for remark in remarks if remark
-    )
+    remarks = [uid_of(result), findings(result), result.reason, *result.notes]
+    if isinstance(result, StudyResult):
+        remarks += [f"{one.source}: {one.status} {_verdict(one)} {findings(one)}" for one in result.series]
+    elif result.slices:
+        remarks.insert(0, f"{len(result.slices)} slices")
+    heading = f'<h3>{_text(_verdict(result))} {status}</h3><p class="source">{_text(result.source)}</p>'
+    return heading + "".join(f"<p>{_text(remark)}</p>" for remark in remarks if remark)
 
 
-def _details(result: Result, info: ModelInfo) -> str:
+def _verdict(result: AnyResult) -> str:
+    return f"{result.label} {result.confidence:.0%}" if result.label else ""
+
+
+def _details(answered: AnyResult, info: ModelInfo) -> str:
+    result = answered.leading if isinstance(answered, StudyResult) else answered
     if not result.probabilities:
         return ""
     slices = result.slices or (result,)
-    scores = [score(one, info) for one in slices]
-    keys = key_slices(result, info)
+    scores = [score(one) for one in slices]
+    keys = key_slices(result)
     figures = ""
-    for index, picture in sorted(draw(((index, slices[index]) for index in keys), _PICTURE_SIZE), key=lambda p: p[0]):
+    for index, picture in draw(result, keys, info, _PICTURE_SIZE):
         jpeg = base64.b64encode(cv2.imencode(".jpg", picture, (cv2.IMWRITE_JPEG_QUALITY, 85))[1].data).decode()
         caption = f"<figcaption>slice {index}: {scores[index]:.0%}</figcaption>" if result.slices else ""
         figures += f'<figure><img alt="the slice with its map" src="data:image/jpeg;base64,{jpeg}">{caption}</figure>'

@@ -5,48 +5,91 @@ import json
 from collections.abc import Callable, Iterable, Sequence
 from typing import IO
 
-from bt_runtime.decision.results import Result
+from bt_runtime.decision import AnyResult, Result, StudyResult
 from bt_runtime.support import csv_cell, printable
 
+_PLACE_COLUMNS = ("peak_x", "peak_y", "x0", "y0", "x1", "y1", "slice_index")
+_LATER_COLUMNS = ("study_uid", "series_uid", "tumour_probability", "reason_codes", "sequence")
+_LESION_COLUMNS = ("lesions", "volume_ml", "diameter_mm", "mask")
 
-def write_table(results: Iterable[Result], classes: Sequence[str], stream: IO[str]) -> None:
+
+def write_table(results: Iterable[AnyResult], classes: Sequence[str], stream: IO[str]) -> None:
+    """A study's line is followed by those of its series, indented."""
     width = max(map(len, ("label", *classes)))
     stream.write(f"{'status':9}  {'label':{width}}  probability  slices  source\n")
     for result in results:
-        confidence = "-" if result.confidence is None else f"{result.confidence:.3f}"
-        remarks = "; ".join(filter(None, (result.reason, *result.notes)))
-        source = f"{result.source} (series {result.series_uid})" if result.series_uid else result.source
-        line = f"{result.status:9}  {result.label or '-':{width}}  {confidence:>11}  {_count(result):6}  {source}"
-        stream.write(printable(f"{line}  [{remarks}]" if remarks else line) + "\n")
+        stream.write(_line(result, width, ""))
+        if isinstance(result, StudyResult):
+            stream.writelines(_line(one, width, "  - ") for one in result.series)
 
 
-def write_jsonl(results: Iterable[Result], _classes: Sequence[str], stream: IO[str]) -> None:
+def _line(result: AnyResult, width: int, indent: str) -> str:
+    confidence = "-" if result.confidence is None else f"{result.confidence:.3f}"
+    line = f"{result.status:9}  {result.label or '-':{width}}  {confidence:>11}  {_count(result):6}  {indent}"
+    line += f"{result.source} ({uid})" if (uid := uid_of(result)) else result.source
+    remarks = "; ".join(filter(None, (findings(result), result.reason, *result.notes)))
+    return printable(f"{line}  [{remarks}]" if remarks else line) + "\n"
+
+
+def uid_of(result: AnyResult) -> str | None:
+    """With what it is the UID of."""
+    if isinstance(result, StudyResult):
+        return result.study_uid and f"study {result.study_uid}"
+    return result.series_uid and f"series {result.series_uid}"
+
+
+def findings(result: AnyResult) -> str:
+    """The sequence of a series, and the size of its likeliest lesion."""
+    if isinstance(result, StudyResult) or not result.slices:
+        return ""
+    words = [result.sequence] if result.sequence else []
+    if result.lesions and (main := result.lesions[0]).volume_ml is not None:
+        count = f"the likeliest of {len(result.lesions)} lesions" if len(result.lesions) > 1 else "a lesion"
+        words.append(f"{count} of {main.volume_ml:.1f} ml and {main.diameter_mm:.0f} mm")
+    return ", ".join(words)
+
+
+def write_jsonl(results: Iterable[AnyResult], _classes: Sequence[str], stream: IO[str]) -> None:
     for result in results:
         stream.write(json_line(result))
 
 
-def json_line(result: Result) -> str:
+def json_line(result: AnyResult) -> str:
     return json.dumps(result.to_dict()) + "\n"
 
 
-def write_csv(results: Iterable[Result], classes: Sequence[str], stream: IO[str]) -> None:
+def write_csv(results: Iterable[AnyResult], classes: Sequence[str], stream: IO[str]) -> None:
+    """A study's row has the lesion, the series UID and the mask of the series that its answer comes from."""
     writer = csv.writer(stream)
-    places = ("peak_x", "peak_y", "x0", "y0", "x1", "y1", "slice_index")
-    columns = ("source", "status", "label", *(f"p_{name}" for name in classes), "reason", "notes", "slices", *places)
-    writer.writerow((*columns, "study_uid", "series_uid"))
+    columns = ("source", "status", "label", *(f"p_{name}" for name in classes), "reason", "notes", "slices")
+    writer.writerow((*columns, *_PLACE_COLUMNS, *_LATER_COLUMNS, *_LESION_COLUMNS))
     for result in results:
+        series = result.leading if isinstance(result, StudyResult) else result
         probabilities = result.probabilities.values() if result.probabilities else [None] * len(classes)
-        lesion = result.lesion
-        place = (*lesion.peak, *lesion.box, lesion.slice_index) if lesion else [None] * len(places)
-        row = (result.source, result.status, result.label, *probabilities, result.reason, "; ".join(result.notes))
-        writer.writerow(map(csv_cell, (*row, _count(result), *place, result.study_uid, result.series_uid)))
+        row = [result.source, result.status, result.label, *probabilities, result.reason, "; ".join(result.notes)]
+        row += [_count(result), *_place(series), result.study_uid, series.series_uid, result.tumour_probability]
+        row += [" ".join(result.reason_codes), series.sequence, *_sizes(series), series.mask]
+        writer.writerow(map(csv_cell, row))
 
 
-def _count(result: Result) -> int:
+def _place(result: Result) -> Sequence[float | None]:
+    lesion = result.lesion
+    return (*lesion.peak, *lesion.box, lesion.slice_index) if lesion else [None] * len(_PLACE_COLUMNS)
+
+
+def _sizes(result: Result) -> Sequence[float | None]:
+    if not result.lesions:
+        return None if result.lesions is None else 0, None, None
+    return len(result.lesions), result.lesions[0].volume_ml, result.lesions[0].diameter_mm
+
+
+def _count(result: AnyResult) -> int:
+    if isinstance(result, StudyResult):
+        return sum(map(_count, result.series))
     return len(result.slices) if result.slices else 1
 
 
-FORMATS: dict[str, Callable[[Iterable[Result], Sequence[str], IO[str]], None]] = {
+FORMATS: dict[str, Callable[[Iterable[AnyResult], Sequence[str], IO[str]], None]] = {
     "table": write_table,
     "jsonl": write_jsonl,
     "csv": write_csv,

@@ -4,7 +4,9 @@ import re
 
 from pydicom.uid import UID
 
+from bt_runtime.reasons import ReasonCode
 from bt_runtime.scans.dicom_tags import Tags
+from bt_runtime.scans.refusal import Refusal
 
 # MR, enhanced MR, enhanced colour MR and legacy converted enhanced MR image storage.
 MR_IMAGES = frozenset(f"1.2.840.10008.5.1.4.1.1.4{ending}" for ending in ("", ".1", ".3", ".4"))
@@ -28,8 +30,6 @@ _TRAITS = {
     "EffectiveEchoTime": "echo time",
     "EchoNumbers": "echo",
     "DiffusionBValue": "b-value",
-    "TemporalPositionIdentifier": "time point",
-    "TemporalPositionIndex": "time point",
     "ComplexImageComponent": "component",
 }
 
@@ -38,25 +38,28 @@ def sop_class(tags: Tags) -> str:
     return tags.text("SOPClassUID") or tags.text("MediaStorageSOPClassUID")
 
 
-def why_not_head_mr(tags: Tags) -> str | None:
+def why_not_head_mr(tags: Tags) -> Refusal | None:
     """None for an MR image of the head, and when the tags don't say."""
     kind, modality = sop_class(tags), tags.text("Modality").upper()
     name = UID(kind).name
     if kind not in MR_IMAGES and name != kind:  # a private class has no name, and goes by its modality
-        return f"not an MR image: its class is {name}"
+        return Refusal(ReasonCode.NOT_MR, f"not an MR image: its class is {name}")
     if modality not in ("MR", ""):
-        return f"not an MR image: its modality is {modality[:16]}"
+        return Refusal(ReasonCode.NOT_MR, f"not an MR image: its modality is {modality[:16]}")
     regions = (Tags.of(item).text("CodeMeaning") for item in tags.values("AnatomicRegionSequence"))
     parts = {tags.text("BodyPartExamined").upper(), *map(str.upper, regions)} - _UNSTATED
     if parts and not any(map(_HEAD.search, parts)):
-        return f"not the head: the body part examined is {min(parts)[:64]}"
+        return Refusal(ReasonCode.NOT_HEAD, f"not the head: the body part examined is {min(parts)[:64]}")
     return None
 
 
-def why_not_a_slice(tags: Tags) -> str | None:
+def why_not_a_slice(tags: Tags) -> Refusal | None:
     for word in (*(tags.values("FrameType") or tags.values("ImageType")), tags.text("ComplexImageComponent")):
         if word in _NOT_SLICES:
-            return f"not an anatomical slice: its image type says that it is {_NOT_SLICES[word]}"
+            return Refusal(
+                ReasonCode.NOT_ANATOMICAL,
+                f"not an anatomical slice: its image type says that it is {_NOT_SLICES[word]}",
+            )
     return None
 
 
@@ -64,3 +67,8 @@ def traits(tags: Tags) -> tuple[tuple[str, str], ...]:
     """What tells the acquisitions in one series apart."""
     found = ((name, tags.values(keyword)) for keyword, name in _TRAITS.items())
     return tuple((name, f"{v[0]:.4g}" if isinstance(v[0], float) else str(v[0])[:16]) for name, v in found if v)
+
+
+def protocol(tags: Tags) -> tuple[str, ...]:
+    """What tells two series in one folder apart, where their UIDs don't."""
+    return tuple(tags.text(keyword) for keyword in ("SeriesNumber", "SeriesDescription", "RepetitionTime"))

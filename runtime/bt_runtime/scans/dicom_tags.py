@@ -5,7 +5,7 @@ import io
 import re
 import zlib
 from functools import lru_cache
-from typing import Any
+from typing import IO, Any, BinaryIO, NamedTuple, cast
 
 from pydicom.datadict import keyword_dict
 from pydicom.dataelem import DataElement, RawDataElement, convert_raw_data_element
@@ -28,10 +28,12 @@ _KEYWORDS = """
     SharedFunctionalGroupsSequence PerFrameFunctionalGroupsSequence
     Rows Columns NumberOfFrames SamplesPerPixel BitsAllocated BitsStored PixelRepresentation PlanarConfiguration
     PhotometricInterpretation RescaleSlope PixelPaddingValue PixelPaddingRangeLimit
-    PixelData FloatPixelData DoubleFloatPixelData
+    PatientID IssuerOfPatientID PatientName PatientBirthDate
+    AcquisitionNumber SeriesNumber SeriesDescription RepetitionTime SliceThickness RescaleIntercept
 """
 _TAGS = {keyword: keyword_dict[keyword] for keyword in _KEYWORDS.split()}
 _WANTED = list(_TAGS.values())
+_PIXEL_TAGS = {keyword_dict[keyword]: keyword for keyword in ("PixelData", "FloatPixelData", "DoubleFloatPixelData")}
 
 
 class Tags:
@@ -47,13 +49,6 @@ class Tags:
     def raw(self, keyword: str) -> bytes:
         element = self._elements.get(_TAGS[keyword])
         return element.value if element is not None and isinstance(element.value, bytes) else b""
-
-    def vr(self, keyword: str) -> str | None:
-        return self._elements[_TAGS[keyword]].VR
-
-    def is_cut_short(self, keyword: str) -> bool:
-        element = self._elements[_TAGS[keyword]]
-        return isinstance(element, RawDataElement) and len(self.raw(keyword)) < element.length < _UNDEFINED_LENGTH
 
     def values(self, keyword: str) -> tuple[Any, ...]:
         """Empty if the tag is absent, blank or malformed."""
@@ -86,25 +81,71 @@ class Tags:
         return Tags(self._elements | inner._elements)
 
 
-def parse(data: bytes) -> tuple[Tags, str]:
-    """The file's tags, meta information included, and its transfer syntax."""
-    stream = io.BytesIO(data)
-    stream.seek(132 if data[128:132] == b"DICM" else 0)
+class PixelElement(NamedTuple):
+    """Where the pixels lie: in the file, or in what a deflated one inflates to."""
+
+    keyword: str
+    vr: str | None
+    offset: int
+    length: int | None  # None if it is undefined, as for compressed pixels
+    deflated_from: int = 0
+
+    @property
+    def value_offset(self) -> int:
+        return self.offset + (8 if self.vr is None else 12)
+
+
+class Header(NamedTuple):
+    tags: Tags  # with the meta information
+    syntax: str
+    pixels: PixelElement | None
+
+
+def read_header(stream: IO[bytes]) -> Header:
+    """Everything before the pixels, which are not read."""
+    stream.seek(132 if stream.read(132)[128:] == b"DICM" else 0)
     elements = _read(stream, True, stop_when=lambda tag, _vr, _length: tag >> 16 != 2)
     syntax = Tags(elements).text("TransferSyntaxUID") or ImplicitVRLittleEndian
+    meta_end = stream.tell()
     if syntax == DeflatedExplicitVRLittleEndian:
-        stream = io.BytesIO(_inflate(data[stream.tell() :]))
-    return Tags(elements | _read(stream, syntax != ExplicitVRBigEndian, specific_tags=_WANTED)), syntax
+        stream = io.BytesIO(_inflate(stream.read()))
+    reached: list[tuple[str, str | None, int]] = []
+
+    def is_pixels(tag: int, vr: str | None, length: int) -> bool:
+        if (keyword := _PIXEL_TAGS.get(int(tag))) is not None:
+            reached.append((keyword, vr, length))
+        return keyword is not None
+
+    tags = Tags(elements | _read(stream, syntax != ExplicitVRBigEndian, specific_tags=_WANTED, stop_when=is_pixels))
+    if not reached:
+        return Header(tags, syntax, None)
+    keyword, vr, length = reached[0]
+    pixels = PixelElement(keyword, vr, stream.tell(), None if length == _UNDEFINED_LENGTH else length, meta_end)
+    return Header(tags, syntax, pixels)
 
 
-def _read(stream: io.BytesIO, little_endian: bool, **options: Any) -> dict[int, DataElement | RawDataElement]:
+def pixel_bytes(data: bytes, syntax: str, element: PixelElement, instance_uid: bytes) -> bytes:
+    """The pixels' value in a file, which must still be the instance that its header was read from."""
+    if syntax == DeflatedExplicitVRLittleEndian:
+        data = _inflate(data[element.deflated_from :])
+    if data.find(instance_uid, 0, element.offset) < 0:
+        raise ScanError("the file changed while its series was being read; try again")
+    stream = io.BytesIO(data)
+    stream.seek(element.offset)
+    try:
+        return next(data_element_generator(stream, element.vr is None, syntax != ExplicitVRBigEndian)).value or b""
+    except EOFError:
+        raise ScanError("the file is truncated: it ends within its pixels") from None
+
+
+def _read(stream: IO[bytes], little_endian: bool, **options: Any) -> dict[int, DataElement | RawDataElement]:
     """Up to where the file ends, even in mid-element: what was read still tells which series it belongs to."""
     start = stream.tell()
     is_implicit = not re.fullmatch(rb"[A-Z]{2}", stream.read(6)[4:])  # files don't always keep to their syntax
     stream.seek(start)
     elements = {}
     with contextlib.suppress(EOFError):
-        for element in data_element_generator(stream, is_implicit, little_endian, **options):
+        for element in data_element_generator(cast(BinaryIO, stream), is_implicit, little_endian, **options):
             elements[int(element.tag)] = element
     return elements
 

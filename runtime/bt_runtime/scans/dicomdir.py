@@ -2,12 +2,13 @@
 
 import os
 from functools import cache
+from typing import IO
 
 from bt_runtime.errors import ScanError
-from bt_runtime.scans.dicom_tags import Tags, parse
+from bt_runtime.scans.dicom_tags import Tags, read_header
 
 
-def listed_paths(path: str, data: bytes) -> list[str]:
+def listed_paths(path: str, stream: IO[bytes]) -> list[str]:
     """All lie under the DICOMDIR's own folder. Letter case is ignored, as discs are often mounted in lower case."""
 
     @cache
@@ -19,7 +20,7 @@ def listed_paths(path: str, data: bytes) -> list[str]:
         )
 
     paths = []
-    for record in parse(data)[0].values("DirectoryRecordSequence"):
+    for record in read_header(stream).tags.values("DirectoryRecordSequence"):
         found, parts = os.path.dirname(path), Tags.of(record).values("ReferencedFileID")
         for part in parts:
             if part == os.pardir or os.path.basename(part) != part:

@@ -2,52 +2,49 @@
 
 import io
 import os
-import re
 import stat
 import zipfile
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
-from functools import lru_cache, partial
+from functools import cache, lru_cache, partial
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 from bt_runtime.errors import ScanError, first_line
 from bt_runtime.scans import limits
 
-OVERLAY_ENDING = ".overlay.jpg"  # our own pictures, which would pass for scans in a later run
+# Of our own pictures and masks, which would pass for scans in a later run.
+OVERLAY_ENDING, MASK_ENDING = ".overlay.jpg", ".bt-mask.nii.gz"
+_BUFFER_BYTES = 8192  # holds most headers
 
 
 @dataclass(frozen=True, slots=True)
 class File:
+    """A file on disk, in an archive or in an upload. But for an upload, it pickles, and opens in any process."""
+
     source: str
     open: Callable[[], tuple[IO[bytes], int]]  # the stream and its size in bytes
     named: bool  # given outright, so it can't be a stray
+
+    @property
+    def name(self) -> str:
+        """Without its folders."""
+        return os.path.basename(self.source)
+
+    @property
+    def folder(self) -> str:
+        """As the source has it."""
+        return os.path.dirname(self.source)
 
 
 def find_files(path: str, ignore: Collection[Path] = ()) -> Iterator[File]:
     """Whatever can't be listed is yielded too, as a file that fails to open."""
     if os.path.isdir(path):
         yield from _walk(path, Path(path).resolve(), {folder.resolve() for folder in ignore})
+    elif os.path.basename(path).upper() == "DICOMDIR":
+        yield from _listed(path)
     else:
-        yield from named_files(path)
-
-
-def named_files(path: str) -> Iterator[File]:
-    """For a path that is no folder."""
-    return _listed(path) if os.path.basename(path).upper() == "DICOMDIR" else _file_or_archive(path, named=True)
-
-
-def find_again(source: str) -> File:
-    """The file that a result names, which may lie inside an archive."""
-    for at in re.finditer(r"\.zip(?=/)", source, re.IGNORECASE):
-        if os.path.isfile(archive := source[: at.end()]):
-            return _members(archive, os.path.getmtime(archive)).get(source) or _failing(source, FileNotFoundError())
-    return File(source, partial(_open_file, source), named=True)
-
-
-@lru_cache(maxsize=1)
-def _members(archive: str, _modified: float) -> dict[str, File]:
-    return {file.source: file for file in _file_or_archive(archive, named=True)}
+        yield from _file_or_archive(path, named=True)
 
 
 def is_archive(path: str) -> bool:
@@ -62,7 +59,7 @@ def _walk(folder: str, root: Path, passed: set[Path], outside: bool = False) -> 
         yield _failing(folder, error)
         return
     for entry in entries:
-        if entry.name.endswith(OVERLAY_ENDING):
+        if entry.name.endswith((OVERLAY_ENDING, MASK_ENDING)):
             continue
         path, is_link = entry.path, entry.is_symlink()
         if outside or is_link:
@@ -84,18 +81,24 @@ def _listed(path: str) -> Iterator[File]:
         stream, size = _open_file(path)
         with stream:
             limits.check_bytes("the file", size)
-            paths = listed_paths(path, stream.read())
+            paths = listed_paths(path, stream)
     except Exception as error:  # pydicom raises many kinds on damaged input
         yield _failing(path, error)
     else:
-        yield from (File(listed, partial(_open_file, listed), named=True) for listed in paths)
+        yield from (File(listed, partial(_open_file, _anchored(listed)), named=True) for listed in paths)
 
 
 def _file_or_archive(path: str, named: bool) -> Iterator[File]:
     if not is_archive(path) or Path(path).name.startswith("._"):
-        yield File(path, partial(_open_file, path), named)
+        yield File(path, partial(_open_file, _anchored(path)), named)
         return
-    yield from _archive(path, partial(_zip_file, path))
+    anchored = _anchored(path)
+    yield from _archive(path, partial(_zip_file, anchored), partial(_open_stored_member, anchored))
+
+
+def _anchored(path: str) -> str:
+    """The working folder may change before the file is read, and a cluster's workers have their own."""
+    return path if os.path.isabs(path) else os.path.join(os.getcwd(), path)
 
 
 def files_in_stream(source: str, stream: IO[bytes]) -> Iterator[File]:
@@ -103,7 +106,8 @@ def files_in_stream(source: str, stream: IO[bytes]) -> Iterator[File]:
     size = stream.seek(0, os.SEEK_END)
     stream.seek(0)
     if stream.read(4) in (b"PK\3\4", b"PK\5\6"):
-        yield from _archive(source, lambda: (zipfile.ZipFile(stream), size))
+        opened = cache(partial(zipfile.ZipFile, stream))
+        yield from _archive(source, lambda: (opened(), size), lambda member: _open_member(opened(), member))
     else:
         yield File(source, partial(_copy, stream, size), named=True)
 
@@ -115,12 +119,25 @@ def _copy(stream: IO[bytes], size: int) -> tuple[IO[bytes], int]:
 
 
 def _zip_file(path: str) -> tuple[zipfile.ZipFile, int]:
-    stream, size = _open_file(path)
-    stream.close()
-    return zipfile.ZipFile(path), size  # closes when the last of its members has been read and dropped
+    status = _regular_file(path)
+    return _kept_open(path, status.st_ctime_ns, os.getpid()), status.st_size
 
 
-def _archive(path: str, open_zip: Callable[[], tuple[zipfile.ZipFile, int]]) -> Iterator[File]:
+@lru_cache(maxsize=16)
+def _kept_open(path: str, _changed_ns: int, _process: int) -> zipfile.ZipFile:
+    """Listing an archive for each of its members would be quadratic. A forked child can't share the open file."""
+    return zipfile.ZipFile(path)
+
+
+def _open_stored_member(path: str, member: zipfile.ZipInfo) -> tuple[IO[bytes], int]:
+    return _open_member(_zip_file(path)[0], member)
+
+
+def _archive(
+    path: str,
+    open_zip: Callable[[], tuple[zipfile.ZipFile, int]],
+    open_member: Callable[[zipfile.ZipInfo], tuple[IO[bytes], int]],
+) -> Iterator[File]:
     try:
         archive, size = open_zip()
         members = sorted((member for member in archive.infolist() if not member.is_dir()), key=lambda m: m.filename)
@@ -135,14 +152,19 @@ def _archive(path: str, open_zip: Callable[[], tuple[zipfile.ZipFile, int]]) -> 
         yield _failing(path, ScanError(f"damaged zip archive: {first_line(error)}"))
     else:
         for member in members:
-            yield File(f"{path}/{member.filename}", partial(_open_member, archive, member), named=False)
+            yield File(f"{path}/{member.filename}", partial(open_member, member), named=False)
 
 
 def _open_file(path: str) -> tuple[IO[bytes], int]:
+    size = _regular_file(path).st_size
+    return open(path, "rb", buffering=_BUFFER_BYTES), size
+
+
+def _regular_file(path: str) -> os.stat_result:
     status = os.stat(path)
     if not stat.S_ISREG(status.st_mode):  # opening a pipe would wait for ever
         raise ScanError("not a regular file")
-    return open(path, "rb", buffering=0), status.st_size
+    return status
 
 
 def _open_member(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> tuple[IO[bytes], int]:
@@ -150,11 +172,13 @@ def _open_member(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> tuple[IO[
         raise ScanError("the archive is encrypted; unpack it first")
     if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):  # the others inflate without bound
         raise ScanError("the archive is packed with a method other than deflate; unpack it first")
-    return archive.open(member), member.file_size
+    unbuffered: Any = archive.open(member)
+    return io.BufferedReader(unbuffered, _BUFFER_BYTES), member.file_size
 
 
 def _failing(source: str, error: Exception) -> File:
-    def fail() -> tuple[IO[bytes], int]:
-        raise error
+    return File(source, partial(_raise, error), named=True)
 
-    return File(source, fail, named=True)
+
+def _raise(error: Exception) -> tuple[IO[bytes], int]:
+    raise error

@@ -30,6 +30,11 @@ class View:
     flip_columns: bool = False
     aspect: float = 1.0
 
+    @property
+    def turn(self) -> tuple[bool, bool, bool]:
+        """The view without its aspect."""
+        return self.transposed, self.flip_rows, self.flip_columns
+
     def upright(self, stored: NDArray[Any]) -> NDArray[Any]:
         """A slice, or a stack of them, turned upright without a copy."""
         return self._flipped(stored.swapaxes(-1, -2) if self.transposed else stored)

@@ -1,7 +1,6 @@
 """PNG, TIFF and BMP. Pillow reads the header, so that limits apply first; OpenCV decodes, as it is faster."""
 
 import io
-from collections.abc import Iterator
 
 import cv2
 import numpy as np
@@ -10,16 +9,15 @@ from PIL import Image, TiffImagePlugin
 
 from bt_runtime.errors import ScanError
 from bt_runtime.scans import limits
-from bt_runtime.scans.slices import DAMAGED_IMAGE, Place, Slice, grey_slice, inverted
+from bt_runtime.scans.volume import DAMAGED_IMAGE, Volume, inverted, picture_volume
 
 _GREY = cv2.IMREAD_GRAYSCALE | cv2.IMREAD_ANYDEPTH  # applies EXIF rotation
 
 
-def read(source: str, data: bytes) -> Iterator[Slice]:
+def read(data: bytes) -> Volume:
     buffer = np.frombuffer(data, np.uint8)
     if data.startswith((b"II", b"MM")):
-        yield from _read_tiff(source, data, buffer)
-        return
+        return _read_tiff(data, buffer)
     try:
         header = Image.open(io.BytesIO(data))
     except Image.DecompressionBombError as error:
@@ -30,10 +28,10 @@ def read(source: str, data: bytes) -> Iterator[Slice]:
     pixels = cv2.imdecode(buffer, _GREY)
     if pixels is None:
         raise ScanError(DAMAGED_IMAGE)
-    yield grey_slice(source, pixels)
+    return picture_volume([pixels])
 
 
-def _read_tiff(source: str, data: bytes, buffer: NDArray[np.uint8]) -> Iterator[Slice]:
+def _read_tiff(data: bytes, buffer: NDArray[np.uint8]) -> Volume:
     pages = _tiff_pages(data)
     # OpenCV turns only integer colour into grey itself.
     flags = cv2.IMREAD_UNCHANGED if pages[0].get(TiffImagePlugin.SAMPLEFORMAT, (1,))[0] == 3 else _GREY
@@ -41,14 +39,13 @@ def _read_tiff(source: str, data: bytes, buffer: NDArray[np.uint8]) -> Iterator[
     if not decoded or len(images) != len(pages):
         raise ScanError(DAMAGED_IMAGE)
     kept = [index for index, page in enumerate(pages) if not page.get(254, 0) & 1] or [0]  # not the thumbnails
+    slices = []
     for index in kept:
         pixels = images[index]
         if pages[index].get(TiffImagePlugin.PHOTOMETRIC_INTERPRETATION) == 0 and pixels.dtype != np.uint8:
             pixels = inverted(pixels)  # white is zero, which OpenCV honours at 8 bits only
-        if len(kept) == 1:
-            yield grey_slice(source, pixels)
-        else:
-            yield grey_slice(source, pixels, place=Place(source, number=index), frame=index)
+        slices.append(pixels)
+    return picture_volume(slices)
 
 
 def _tiff_pages(data: bytes) -> list[TiffImagePlugin.ImageFileDirectory_v2]:

@@ -1,7 +1,6 @@
 """JPEG. Its size is read first, so that limits apply; by hand, as Pillow takes a third as long as decoding does."""
 
 import re
-from collections.abc import Iterator
 from typing import Any
 
 import cv2
@@ -10,14 +9,14 @@ from numpy.typing import NDArray
 
 from bt_runtime.errors import ScanError
 from bt_runtime.scans import limits
-from bt_runtime.scans.slices import DAMAGED_IMAGE, Slice, grey_slice
+from bt_runtime.scans.volume import DAMAGED_IMAGE, Volume, picture_volume
 
 _SEGMENT = re.compile(rb"\xff([\xc0-\xcf\xda-\xfe])(..)", re.DOTALL)  # a marker that has a length
 _FRAMES = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
 _SCAN = 0xDA
 
 
-def read(source: str, data: bytes) -> Iterator[Slice]:
+def read(data: bytes) -> Volume:
     at, has_frame = 2, False
     while (found := _SEGMENT.search(data, at)) and found[1][0] != _SCAN:  # like libjpeg, it passes over junk
         if found[1][0] in _FRAMES:
@@ -30,7 +29,7 @@ def read(source: str, data: bytes) -> Iterator[Slice]:
     pixels = cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_GRAYSCALE | cv2.IMREAD_ANYDEPTH)
     if pixels is None or _ends_early(pixels):
         raise ScanError(DAMAGED_IMAGE)
-    yield grey_slice(source, pixels)
+    return picture_volume([pixels])
 
 
 def _ends_early(pixels: NDArray[Any]) -> bool:

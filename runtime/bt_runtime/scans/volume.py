@@ -1,5 +1,6 @@
 """What every format is read into: voxels, and where they lie."""
 
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import cv2
@@ -11,6 +12,8 @@ from bt_runtime.errors import ScanError
 RAS_TO_LPS = np.diag([-1.0, -1.0, 1.0, 1.0])  # between NIfTI's patient frame and DICOM's, either way
 DAMAGED_IMAGE = "the image is truncated or damaged"
 
+Spread = Callable[[Callable[[Any], Any], Iterable[Any]], Iterable[Any]]  # `map`, or one that uses threads
+
 
 class Volume(NamedTuple):
     """The voxels of a series as they are stored, except that higher always means brighter."""
@@ -20,6 +23,15 @@ class Volume(NamedTuple):
     is_measured: bool = False  # whether all three axes of the affine are in true millimetres
     positions_mm: tuple[float, ...] | None = None  # of DICOM slices, which need not be evenly spaced
     notes: tuple[str, ...] = ()
+    unread: Mapping[int, str] = {}  # DICOM slices that were left blank, with why
+
+    def places(self) -> NDArray[np.float64] | None:
+        """For DICOM slices, where each lies along the affine's third axis: its index, unless some are missing."""
+        if not (self.is_measured and self.positions_mm and self.affine is not None):
+            return None
+        normal = np.cross(self.affine[:3, 0], self.affine[:3, 1])
+        step_mm = abs(self.affine[:3, 2] @ normal) / np.linalg.norm(normal)
+        return np.asarray(np.subtract(self.positions_mm, self.positions_mm[0]) / step_mm)
 
 
 def placed_volume(voxels: NDArray[Any], affine: NDArray[Any], notes: tuple[str, ...] = ()) -> Volume:

@@ -3,10 +3,10 @@
 import asyncio
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from itertools import chain, islice
 
 from bt_runtime.decision.results import Result
-from bt_runtime.inputs import Job, Scope, jobs
-from bt_runtime.scans.files import File
+from bt_runtime.scans import File, series_in_files
 from bt_runtime.serve import metrics
 from bt_runtime.serve.live import LiveModel
 
@@ -43,12 +43,7 @@ class Batcher:
                         future.set_result(results)
 
     def _together(self, requests: list[Sequence[File]]) -> list[list[Result]]:
-        """Each request is a scope of its own, so two clients' slices never join into one series."""
-        work = []
-        for number, files in enumerate(requests):
-            scope = Scope(number, "upload")
-            work += [job._replace(scope=scope) for job in jobs(files)] or [Job(scope, None)]
-        answers: list[list[Result]] = [[] for _ in requests]
-        for scope, result in self._model.current.classifier.predict_jobs(iter(work)):
-            answers[scope.number].append(result)
-        return answers
+        """Each request is assembled by itself, so two clients' slices never join into one series."""
+        series = [list(series_in_files("upload", files)) for files in requests]
+        results = self._model.current.classifier.predict_series(chain.from_iterable(series))
+        return [list(islice(results, len(its_series))) for its_series in series]

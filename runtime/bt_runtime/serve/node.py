@@ -1,5 +1,6 @@
 """The DICOM listener: C-ECHO, and C-STORE into the spool."""
 
+import io
 import logging
 from typing import Any
 
@@ -10,7 +11,7 @@ from pynetdicom.sop_class import Verification  # type: ignore[attr-defined]
 
 from bt_runtime.scans import limits
 from bt_runtime.scans.dicom_kinds import MR_IMAGES
-from bt_runtime.scans.dicom_tags import parse
+from bt_runtime.scans.dicom_tags import read_header
 from bt_runtime.serve import metrics
 from bt_runtime.serve.config import Config
 from bt_runtime.serve.reports import RESULT_CLASSES, is_ours
@@ -67,7 +68,7 @@ def listen(config: Config, spool: Spool) -> Any:
 def _store(spool: Spool, event: Event) -> str:
     data = event.encoded_dataset()
     try:
-        tags = parse(data)[0]
+        tags = read_header(io.BytesIO(data)).tags
         series = tags.text("SeriesInstanceUID")
     except Exception:  # parsers raise every kind on damaged input
         return "unreadable"

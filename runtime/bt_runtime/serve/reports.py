@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Any
+from typing import Any, BinaryIO, cast
 
 import cv2
 import numpy as np
@@ -14,18 +14,18 @@ from pydicom import Dataset, uid
 from pydicom.sr.codedict import codes
 
 from bt_runtime import __version__
-from bt_runtime.decision.results import Result
+from bt_runtime.decision import ANY_TUMOUR, Result
 from bt_runtime.model import ModelInfo
 from bt_runtime.reports.draw import draw, key_slices
+from bt_runtime.reports.stored import Stored, stored_slice
 from bt_runtime.scans.dicom_tags import Tags
-from bt_runtime.scans.files import find_again
-from bt_runtime.scans.reader import read_file
 from bt_runtime.serve.spool import digest
 
 PRODUCT = "bt-edge"
 RESULT_CLASSES = (uid.ComprehensiveSRStorage, uid.SecondaryCaptureImageStorage)
 NOTICE = "For research use only. Not a medical device. No person has verified this result."
 
+_NEOPLASM = ["108369006", "SCT", "Neoplasm"]
 _SCHEME = "99BTEDGE"
 _PICTURE_SIZE, _CAPTION_HEIGHT = 512, 48
 _SERIES_NUMBER = 9900
@@ -60,18 +60,28 @@ def reference(report: Dataset) -> dict[str, str]:
     return {keyword: str(report.get(keyword)) for keyword in _REFERENCES}
 
 
+def study_uid(result: Result) -> str:
+    """The study that the result is filed under."""
+    return result.study_uid or _uid(result.series_uid, "study")
+
+
 def documents(result: Result, info: ModelInfo, edition: Edition) -> list[Dataset]:
-    """The report comes first."""
-    slices, keys = result.slices or (result,), key_slices(result, info)
-    header = pydicom.dcmread(slices[keys[0]].source, stop_before_pixels=True, force=True)
+    """The report comes first. The patient, the study and the series all come from the result's own files."""
+    assert result.scan
+    keys = key_slices(result)
+    key = stored_slice(result, keys[0])
+    with key.frame.file.open()[0] as stream:
+        header = pydicom.dcmread(cast(BinaryIO, stream), stop_before_pixels=True, force=True)
     known = {"SOPClassUID": header.get("SOPClassUID") or uid.MRImageStorage, "SeriesInstanceUID": result.series_uid}
-    known["StudyInstanceUID"] = result.study_uid or _uid(result.series_uid, "study")
-    images = {one.source: _stub(known | {"SOPInstanceUID": one.instance_uid or _uid(one.source)}) for one in slices}
-    made = [_report(result, slices[keys[0]], images, info, edition)]
-    for number, (index, picture) in enumerate(
-        sorted(draw(((n, slices[n]) for n in keys), _PICTURE_SIZE), key=lambda p: p[0]), 1
-    ):
-        made.append(_capture(result, slices[index], picture, number, images[slices[index].source], info, edition))
+    known["StudyInstanceUID"] = study_uid(result)
+    images = {
+        frame.file.source: _stub(known | {"SOPInstanceUID": frame.instance_uid or _uid(frame.file.source)})
+        for frame in result.scan.frames
+    }
+    made = [_report(result, key, images, info, edition)]
+    for number, (index, picture) in enumerate(draw(result, keys, info, _PICTURE_SIZE), 1):
+        shown = stored_slice(result, index)
+        made.append(_capture(result, shown, picture, number, images[shown.frame.file.source], info, edition))
     for dataset in made:
         dataset.SpecificCharacterSet = "ISO_IR 192"
         for keyword in _COPIED:  # as they are, however they are spelled, so that the PACS files them together
@@ -82,13 +92,13 @@ def documents(result: Result, info: ModelInfo, edition: Edition) -> list[Dataset
     return made
 
 
-def _report(result: Result, key: Result, images: dict[str, Dataset], info: ModelInfo, edition: Edition) -> Dataset:
+def _report(result: Result, key: Stored, images: dict[str, Dataset], info: ModelInfo, edition: Edition) -> Dataset:
     assert result.label and result.probabilities
-    source = (
-        images[key.source].SOPClassUID,
-        images[key.source].SOPInstanceUID,
-        None if key.frame is None else [key.frame + 1],
-    )
+    image, index = images[key.frame.file.source], key.frame.in_file
+    source = image.SOPClassUID, image.SOPInstanceUID, None if index is None else [index + 1]
+    measured = dict(result.probabilities)
+    if result.tumour_probability is not None:
+        measured.setdefault(ANY_TUMOUR, result.tumour_probability)
     percent, probability = sr.CodedConcept("%", "UCUM", "percent"), _private("probability", "Probability")
     group: dict[str, Any] = {
         "tracking_identifier": sr.TrackingIdentifier(_uid(edition.series, "finding"), f"{PRODUCT} result"),
@@ -97,12 +107,12 @@ def _report(result: Result, key: Result, images: dict[str, Dataset], info: Model
         "qualitative_evaluations": [sr.QualitativeEvaluation(_private("status", "Status"), _private(result.status))],
         "measurements": [
             sr.Measurement(_private(f"p {name}", f"{probability.meaning} of {name}"), round(100 * value, 2), percent)
-            for name, value in result.probabilities.items()
+            for name, value in measured.items()
         ],
     }
     finding: Any
-    if result.lesion:
-        x0, y0, x1, y1 = result.lesion.box
+    if result.lesion and key.box:
+        x0, y0, x1, y1 = key.box
         corners = np.array([(x0, y0), (x1, y0), (x1, y1), (x0, y1), (x0, y0)])
         region = sr.ImageRegion("POLYLINE", corners, sr.SourceImageForRegion(*source))
         finding = sr.PlanarROIMeasurementsAndQualitativeEvaluations(referenced_region=region, **group)
@@ -131,13 +141,12 @@ def _report(result: Result, key: Result, images: dict[str, Dataset], info: Model
 
 
 def _capture(
-    result: Result, one: Result, picture: Any, number: int, source: Dataset, info: ModelInfo, edition: Edition
+    result: Result, one: Stored, picture: Any, number: int, source: Dataset, info: ModelInfo, edition: Edition
 ) -> Dataset:
     picture = cv2.copyMakeBorder(picture, _CAPTION_HEIGHT, 0, 0, 0, cv2.BORDER_CONSTANT)
     verdict = f"Series: {result.label} {result.confidence:.0%}" + (", uncertain" if result.status != "ok" else "")
     for y, line in ((19, "RESEARCH USE ONLY - UNVERIFIED"), (40, verdict)):
         cv2.putText(picture, line, (6, y), cv2.FONT_HERSHEY_SIMPLEX, 0.55, (255, 255, 255), 1, cv2.LINE_AA)
-    place = next(found.place for found in read_file(find_again(one.source)) if found.frame == one.frame)
     capture = sc.SCImage(
         cv2.cvtColor(picture, cv2.COLOR_BGR2RGB),
         "RGB",
@@ -148,16 +157,16 @@ def _capture(
         _SERIES_NUMBER + edition.revision,
         edition.uid("capture", number),
         number,
-        patient_orientation=_SCREEN_DIRECTIONS[place.plane.name if place and place.plane else "axial"],
+        patient_orientation=_SCREEN_DIRECTIONS[one.plane or "axial"],
         **_equipment(info, edition, "key slices"),
     )
-    if not (place and place.plane):
+    if one.plane is None:
         capture.PatientOrientation = []
     capture.BodyPartExamined, capture.BurnedInAnnotation, capture.ImageComments = "HEAD", "YES", NOTICE
     capture.SourceImageSequence = [link := Dataset()]
     link.ReferencedSOPClassUID, link.ReferencedSOPInstanceUID = source.SOPClassUID, source.SOPInstanceUID
-    if one.frame is not None:
-        link.ReferencedFrameNumber = one.frame + 1
+    if one.frame.in_file is not None:
+        link.ReferencedFrameNumber = one.frame.in_file + 1
     return capture
 
 
@@ -171,7 +180,8 @@ def _equipment(info: ModelInfo, edition: Edition, what: str) -> dict[str, Any]:
 
 
 def _class_code(info: ModelInfo, name: str) -> sr.CodedConcept:
-    return sr.CodedConcept(*info.codes[name]) if name in info.codes else _private(name)
+    known = {ANY_TUMOUR: _NEOPLASM} | info.codes
+    return sr.CodedConcept(*known[name]) if name in known else _private(name)
 
 
 def _private(value: str, meaning: str | None = None) -> sr.CodedConcept:

@@ -1,18 +1,19 @@
 """Copy the scans that appear under a folder into the spool. The folder is polled, as shares send no events."""
 
+import io
 import logging
 import os
 import sqlite3
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 from bt_runtime.errors import BtError, ScanError
 from bt_runtime.scans import limits
-from bt_runtime.scans.dicom_tags import parse
+from bt_runtime.scans.dicom_tags import read_header
 from bt_runtime.scans.files import File, find_files
-from bt_runtime.scans.reader import read_file, sniff
-from bt_runtime.scans.slices import Refusal
+from bt_runtime.scans.formats import sniff, why_not_read
 from bt_runtime.serve import metrics
 from bt_runtime.serve.reports import is_ours
 from bt_runtime.serve.spool import Spool, digest
@@ -63,7 +64,7 @@ class Watcher:
         try:
             stream, size = file.open()
             with stream:
-                kind = sniff(stream)
+                kind, head = sniff(stream)
                 limits.check_bytes("the file", size if kind else 0)
                 data = stream.read() if kind else b""
         except OSError:
@@ -71,16 +72,12 @@ class Watcher:
         except Exception as error:  # too large, or from a damaged archive
             return self._refuse(file, str(error) if isinstance(error, ScanError) else repr(error))
         if kind is None:
-            refusal = next(read_file(File(file.source, file.open, named=False))).content
-            return (
-                self._refuse(file, refusal.reason)
-                if isinstance(refusal, Refusal) and refusal.kind == "error"
-                else "stray"
-            )
+            reason = why_not_read(replace(file, named=False), head)
+            return self._refuse(file, reason) if reason else "stray"
         series = ""
         if kind == "dicom":
             try:
-                tags = parse(data)[0]
+                tags = read_header(io.BytesIO(data)).tags
             except Exception as error:  # parsers raise every kind on damaged input
                 return self._refuse(file, repr(error))
             if is_ours(tags):

@@ -11,6 +11,7 @@ from typing import Any
 
 from bt_runtime.decision.results import Result
 from bt_runtime.errors import ScanError
+from bt_runtime.reasons import ReasonCode
 from bt_runtime.serve import metrics, reports
 from bt_runtime.serve.config import Config
 from bt_runtime.serve.live import LiveModel, Loaded
@@ -81,16 +82,24 @@ class Worker:
             results = [_doubted(one, f"the series is incomplete: {deleted} earlier files are gone") for one in results]
         revision, references = earlier["revision"] + 1, []
         received = datetime.fromtimestamp(max(path.stat().st_mtime for path in images))
+        studies = [result.study_uid for result in results]
+        places = [studies[:part].count(study) for part, study in enumerate(studies)]
+        is_shared = len({result.scan.study for result in results if result.scan and result.label}) > 1
         for part, result in enumerate(results):
             metrics.RESULTS.labels("spool", result.status).inc()
             if self._config.send_to and result.label and result.series_uid:
-                replaces = [one for one in earlier["reports"] if one["part"] == part]
-                replaced = [one["reference"] for one in replaces]
+                # Two patients can share a series UID, and a report replaces only those of its own study.
+                replaced = [one["reference"] for one in earlier["reports"] if _is_same_part(one, result, places[part])]
                 edition = reports.Edition(
-                    f"{key} {part}", digest("".join(names)), revision, received, model.version, replaced
+                    f"{key} {places[part]}" + (f" {result.study_uid} {part}" if is_shared else ""),
+                    digest("".join(names)),
+                    revision,
+                    received,
+                    model.version,
+                    replaced,
                 )
                 made = reports.documents(result, model.classifier.info, edition)
-                references.append({"part": part, "reference": reports.reference(made[0])})
+                references.append({"part": places[part], "reference": reports.reference(made[0])})
                 for number, dataset in enumerate(made):
                     dataset.save_as(stream := io.BytesIO(), enforce_file_format=True)
                     write(self._spool.outbox / f"{key}-{revision:04}-{part:02}-{number}.dcm", stream.getvalue())
@@ -112,9 +121,13 @@ class Worker:
         return 0
 
 
+def _is_same_part(report: dict[str, Any], result: Result, place: int) -> bool:
+    return bool(report["part"] == place and report["reference"]["StudyInstanceUID"] == reports.study_uid(result))
+
+
 def _doubted(result: Result, doubt: str) -> Result:
-    return (
-        replace(result, status="uncertain", reason="; ".join(filter(None, (doubt, result.reason))))
-        if result.label
-        else result
-    )
+    if result.label is None:
+        return result
+    reason = "; ".join(filter(None, (doubt, result.reason)))
+    codes = tuple(dict.fromkeys((ReasonCode.INCOMPLETE, *result.reason_codes)))
+    return replace(result, status="uncertain", reason=reason, reason_codes=codes)

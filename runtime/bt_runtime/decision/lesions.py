@@ -1,0 +1,149 @@
+"""From a series' tumour maps to its lesions in three dimensions, and to a mask in the scan's own geometry."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import cv2
+import numpy as np
+from numpy.typing import NDArray
+
+from bt_runtime.decision.results import MeasuredLesion
+from bt_runtime.preprocess import Crop, Prepared
+from bt_runtime.scans.geometry import usual_step_mm
+
+_MEASURING_SIDE = 160
+_CORE_ML = 0.5  # a lesion's probability is the mean of this much of its surest part, so specks rank low
+_CORE_CELLS = 4  # the same where the spacing is unknown
+
+
+class Outline(NamedTuple):
+    """The tumour is where the maps, interpolated, reach the level."""
+
+    maps: NDArray[np.float32]  # one for each of the prepared parts, over the crop
+    level: float
+    crop: Crop
+
+
+class _Piece(NamedTuple):
+    """What one part shows of a lesion."""
+
+    part: int
+    inside: NDArray[np.bool_]
+    values: NDArray[np.float32]
+
+
+def outline_of(maps: NDArray[np.float32], level: float, crop: Crop) -> Outline:
+    """For a scan that was found to hold a tumour. If its maps stay low, their strongest place still stands for it."""
+    peak = float(maps.max())
+    return Outline(maps, level if peak > 1.2 * level else max(peak / 2, 1e-6), crop)
+
+
+def measure(outline: Outline, prepared: Prepared) -> tuple[MeasuredLesion, ...]:
+    """The most likely first."""
+    is_measured = prepared.slabs is not None and prepared.stack.pixel_mm is not None
+    side = _MEASURING_SIDE if is_measured else outline.maps.shape[-1]
+    lesions = [
+        (_measured if is_measured else _unmeasured)(pieces, prepared, outline.crop)
+        for pieces in _connected(outline, side)
+    ]
+    return tuple(sorted(lesions, key=lambda one: (-round(one.probability, 2), -(one.volume_ml or 0))))
+
+
+def mask_voxels(outline: Outline | None, prepared: Prepared) -> NDArray[np.uint8]:
+    """1 on the tumour, in the shape of the volume's voxels."""
+    mask = np.zeros(prepared.stack.slices.shape, np.uint8)
+    if outline:
+        crop, side = outline.crop, outline.maps.shape[-1]
+        step_x, step_y = crop.width / side, crop.height / side
+        to_slice = np.array([[step_x, 0, crop.left + (step_x - 1) / 2], [0, step_y, crop.top + (step_y - 1) / 2]])
+        for index, values in _slice_maps(outline.maps, prepared.parts):
+            if values.max() >= outline.level:
+                mask[index] = cv2.warpAffine(values, to_slice, mask.shape[:0:-1]) >= outline.level
+    return prepared.stack.as_stored(mask)
+
+
+def _slice_maps(maps: NDArray[np.float32], parts: list[range]) -> Iterator[tuple[int, NDArray[Any]]]:
+    """A thin slice's map lies between those of its slab and of the nearer neighbour."""
+    for part, members in enumerate(parts):
+        for index in members:
+            offset = (index - members.start + 0.5) / len(members) - 0.5
+            other = part + (1 if offset > 0 else -1)
+            weight = abs(offset) if 0 <= other < len(parts) and parts[other] else 0
+            yield index, (1 - weight) * maps[part] + weight * maps[other] if weight else maps[part]
+
+
+def _connected(outline: Outline, side: int) -> list[list[_Piece]]:
+    """Pieces belong together if they overlap in neighbouring parts."""
+    pieces: list[_Piece] = []
+    owners: list[int] = []
+    below: dict[int, tuple[NDArray[Any], int]] = {}  # by part: its labels, and the number of its first piece
+    for part in np.flatnonzero(outline.maps.max(axis=(1, 2)) >= outline.level).tolist():
+        values = cv2.resize(outline.maps[part], (side, side))
+        count, labels = cv2.connectedComponents((values >= outline.level).view(np.uint8))
+        below[part] = labels, len(pieces)
+        for label in range(1, count):
+            inside, number = labels == label, len(pieces)
+            pieces.append(_Piece(part, inside, values[inside]))
+            owners.append(number)
+            if part - 1 in below:
+                earlier, first = below[part - 1]
+                touched = {owners[first + other - 1] for other in np.unique(earlier[inside]).tolist() if other}
+                owners = [number if owner in touched else owner for owner in owners]
+    lesions: defaultdict[int, list[_Piece]] = defaultdict(list)
+    for owner, piece in zip(owners, pieces, strict=True):
+        lesions[owner].append(piece)
+    return list(lesions.values())
+
+
+def _unmeasured(pieces: list[_Piece], prepared: Prepared, _crop: Crop) -> MeasuredLesion:
+    slice_index = _key_slice(pieces, prepared) if prepared.slabs else None
+    return MeasuredLesion(_probability(pieces, _CORE_CELLS), None, None, None, slice_index)
+
+
+def _measured(pieces: list[_Piece], prepared: Prepared, crop: Crop) -> MeasuredLesion:
+    assert prepared.slabs
+    parts, step_mm = prepared.parts, usual_step_mm(prepared.stack.positions_mm) or 0
+    pixel_mm = prepared.slabs.crop_mm / _MEASURING_SIDE
+    slice_pixel_ml = pixel_mm**2 * step_mm / 1000
+    volumes_ml, centres_mm, corners_mm = [], [], []
+    for piece in pieces:
+        members = parts[piece.part]
+        points = np.argwhere(piece.inside)[:, ::-1].astype(np.int32)
+        volumes_ml.append(len(points) * len(members) * slice_pixel_ml)
+        centre_and_corners = np.vstack([points.mean(axis=0), cv2.convexHull(points)[:, 0]])
+        centre_mm, *corners = _in_patient(centre_and_corners, members, prepared, crop)
+        centres_mm.append(centre_mm)
+        corners_mm += corners
+    hull = np.array(corners_mm) - centres_mm[0]
+    squares = (hull**2).sum(axis=1)
+    # The corners are the centres of pixels, which reach half a pixel further.
+    diameter_mm = np.sqrt((squares[:, None] + squares - 2 * hull @ hull.T).max().clip(0)) + pixel_mm
+    return MeasuredLesion(
+        probability=_probability(pieces, round(_CORE_ML / (slice_pixel_ml * len(parts[0])))),
+        volume_ml=round(sum(volumes_ml), 3),
+        diameter_mm=round(float(diameter_mm), 1),
+        centre_mm=tuple(np.average(centres_mm, axis=0, weights=volumes_ml).round(1).tolist()),
+        slice_index=_key_slice(pieces, prepared),
+    )
+
+
+def _in_patient(points: NDArray[Any], members: range, prepared: Prepared, crop: Crop) -> NDArray[Any]:
+    """Pixels (x, y) of a slab's measuring grid, in millimetres of the patient frame."""
+    volume, stack = prepared.volume, prepared.stack
+    assert volume.affine is not None
+    x, y = ((points + 0.5) / _MEASURING_SIDE * (crop.width, crop.height) + (crop.left, crop.top)).T
+    voxels = np.column_stack(np.broadcast_arrays(*stack.voxel((members.start + members.stop - 1) / 2, x, y)))
+    if (places := volume.places()) is not None:
+        voxels[:, 2] = np.interp(voxels[:, 2], np.arange(len(places)), places)
+    return np.asarray(voxels @ volume.affine[:3, :3].T + volume.affine[:3, 3])
+
+
+def _probability(pieces: list[_Piece], count: int) -> float:
+    values = np.sort(np.concatenate([piece.values for piece in pieces]))
+    return round(float(values[-max(count, 1) :].mean()), 4)
+
+
+def _key_slice(pieces: list[_Piece], prepared: Prepared) -> int:
+    members = prepared.parts[max(pieces, key=lambda piece: piece.values.sum()).part]
+    return members[len(members) // 2]

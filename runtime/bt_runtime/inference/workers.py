@@ -1,0 +1,62 @@
+"""An engine and the threads that feed it."""
+
+import os
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from itertools import chain, islice
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from bt_runtime.decision import Result
+from bt_runtime.engines import Outputs, Settings, choose_engine
+from bt_runtime.inference.answering import Answerer
+from bt_runtime.inference.chunks import in_chunks
+from bt_runtime.model import Model, SeriesHead
+from bt_runtime.scans import Series, Spread
+from bt_runtime.support import ordered_map
+
+_BATCHES_A_CHUNK = 4  # what a thread takes at a time: each hand-over costs the others the interpreter lock
+
+
+class Workers:
+    """They belong to the process that made them: threads don't survive a fork."""
+
+    def __init__(self, model: Model, backend: str, settings: Settings, batch_size: int | None) -> None:
+        self.process = os.getpid()
+        self.backend, self.engine = choose_engine(backend, model, settings)
+        self._info, self._threads = model.info, settings.threads
+        self._head = SeriesHead(model.info.series_part) if model.info.series_part else None
+        most = self.engine.batch_size
+        self._batch_size = min(most, -(-batch_size // self.engine.streams)) if batch_size else most  # of one call
+        self._pool = ThreadPoolExecutor(settings.threads, "bt-edge")
+        self._spread: Spread = self._pool.map if settings.threads > 1 else map
+
+    def answer(self, series: Iterable[Series], masks: Path | None) -> Iterator[Result]:
+        """A result for each series, in order."""
+        answerer = Answerer(self._info, self.engine, self._head, self._batch_size, masks)
+        chunks = in_chunks(series, _BATCHES_A_CHUNK * self._batch_size, self._threads)
+        first = list(islice(chunks, 2))
+        done: Iterable[list[Result]]
+        if len(first) < 2 or self._threads == 1:  # on the caller's thread, which spreads a series over the others
+            done = map(partial(answerer.answer, spread=self._spread), chain(first, chunks))
+        else:
+            done = ordered_map(
+                lambda chunk: self._pool.submit(answerer.answer, chunk), chain(first, chunks), 4 * self._threads
+            )
+        yield from chain.from_iterable(done)
+
+    def run(self, images: NDArray[np.uint8]) -> Outputs:
+        """The engine's outputs for any number of images."""
+        step = min(self._batch_size, -(-len(images) // self.engine.streams))
+        pieces = [np.ascontiguousarray(images[start : start + step]) for start in range(0, len(images), step)]
+        if len(pieces) == 1:
+            return self.engine.run(pieces[0])
+        parts = list(self._spread(self.engine.run, pieces))
+        return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+
+    def close(self) -> None:
+        """Waits for the work that has begun."""
+        self._pool.shutdown()
