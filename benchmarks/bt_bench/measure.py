@@ -14,6 +14,7 @@ from bt_bench.case import Case, Record
 from bt_bench.samples import list_scans
 from bt_runtime import BtError, Classifier
 from bt_runtime.filters import filtered
+from bt_runtime.fit import fit
 from bt_runtime.phantom import head_phantom
 from bt_runtime.preprocess import prepare
 from bt_runtime.scans import find_series

@@ -20,7 +20,7 @@ _MOST_STEP_MM = 8.3
 _SKULL_BASE_MM, _LOWEST_BRAIN_MM = 126, 150
 _CAP_MM = 45  # times the share of its widest section that a head's top slice has: about what is missing above it
 # Shares of the head's widest section in the same plane:
-_MOST_AT_TOP, _MOST_AT_SIDE, _MOST_AT_NARROW_BOTTOM = 0.5, 0.62, 0.3
+_MOST_AT_END, _MOST_AT_NARROW_BOTTOM = 0.5, 0.3  # half is reached about 20 mm under the skin
 _SURELY_BRAIN, _EDGE = 0.45, 0.02
 _END_MM = 4  # an end is as wide as its widest section this near to it, since a cut can fall within a slab
 _LEAST_CORRELATION = 0.4  # of neighbouring sections; noise and blanks have none
@@ -99,12 +99,12 @@ def _cut_ends(head: _Head) -> Iterator[str]:
         shares = shares[_inner(shares, _EDGE)]
         near = max(1, round(_END_MM / head.spacing_mm[axis]))
         first, last = shares[:near].max(initial=0), shares[-near:].max(initial=0)
-        if first > (_MOST_AT_SIDE if axis else _MOST_AT_TOP):
+        if first > _MOST_AT_END:
             yield first_end
         if axis:
-            is_cut = last > _MOST_AT_SIDE
+            is_cut = last > _MOST_AT_END
         else:  # a head doesn't narrow at the bottom, unless its skull was stripped
-            reach_mm = _CAP_MM * min(first, _MOST_AT_TOP) + len(shares) * head.spacing_mm[0]
+            reach_mm = _CAP_MM * min(first, _MOST_AT_END) + len(shares) * head.spacing_mm[0]
             is_cut = last > _MOST_AT_NARROW_BOTTOM and reach_mm < _SKULL_BASE_MM
         if is_cut:
             yield last_end
