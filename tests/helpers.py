@@ -15,13 +15,12 @@ import pytest
 from pydicom.dataset import Dataset, FileMetaDataset
 from pydicom.uid import EnhancedMRImageStorage, ExplicitVRLittleEndian, MRImageStorage
 
-from bt_runtime.phantom import head_phantom
+from bt_runtime.phantom import head_phantom, head_volume
+from tests.toy_model import toy_path
 
 ROOT = Path(__file__).parents[1]
 AXIAL, CORONAL, SAGITTAL = [1, 0, 0, 0, 1, 0], [1, 0, 0, 0, 0, -1], [0, 1, 0, 0, 0, -1]
 SERIES_UID = "1.2.826.0.1.3680043.8.498.1"
-# Phantoms that the model is sure of. On a doubtful slice, INT8 rounding alone moves probabilities by more than 0.02.
-CLEAR_SEEDS = (1, 2, 3, 7, 9, 12, 14)
 
 
 @cache
@@ -38,7 +37,16 @@ def deep(pixels):
 
 def stack(pattern="..TTT."):
     """Slices from the bottom up; T has a lesion."""
-    return [deep(head(CLEAR_SEEDS[index % 7], mark == "T")) for index, mark in enumerate(pattern)]
+    return [deep(head(1 + index % 7, mark == "T")) for index, mark in enumerate(pattern)]
+
+
+@cache
+def whole_head(lesion_mm=0, step_mm=5, size=128, seed=1):
+    """A NIfTI image, in 12 bits."""
+    voxels, affine = head_volume(seed, size, step_mm, lesion_mm)
+    voxels = deep(voxels)
+    voxels.flags.writeable = False
+    return nibabel.Nifti1Image(voxels, affine)
 
 
 def encoded(pixels, ending=".png", *options):
@@ -129,6 +137,34 @@ def write_series(folder, slices, name="{:03}.dcm", **tags):
     return folder
 
 
+def as_datasets(image, **tags):
+    """A NIfTI image as DICOM slices across its last axis, in the same place."""
+    affine = np.diag([-1, -1, 1, 1]) @ image.affine
+    spacing = np.linalg.norm(affine[:3, :3], axis=0)
+    geometry = {
+        "ImageOrientationPatient": (affine[:3, :2] / spacing[:2]).T.ravel().round(6).tolist(),
+        "PixelSpacing": spacing[1::-1].round(6).tolist(),
+    }
+    return [
+        mr_slice(
+            pixels, index, ImagePositionPatient=(affine @ (0, 0, index, 1))[:3].round(4).tolist(), **geometry | tags
+        )
+        for index, pixels in enumerate(np.asarray(image.dataobj).T)
+    ]
+
+
+def write_datasets(folder, datasets, name="{:03}.dcm"):
+    for index, dataset in enumerate(datasets):
+        put(folder / name.format(index), dicom_bytes(dataset))
+    return folder
+
+
+def save(image, path):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    nibabel.save(image, path)
+    return path
+
+
 def volume(slices):
     """The NIfTI image of the same axial slices as `write_series`."""
     return nibabel.Nifti1Image(np.stack(slices).transpose(2, 1, 0), np.diag([-0.9, -0.9, 4, 1]))
@@ -149,6 +185,11 @@ def command(name, *arguments):
 
 def run(name, *arguments, **options):
     return subprocess.run(command(name, *arguments), capture_output=True, text=True, **options)
+
+
+def predict(*arguments, **options):
+    """`bt predict` with the toy model."""
+    return run("bt", "predict", "--model", toy_path(), *arguments, **options)
 
 
 def json_lines(text):

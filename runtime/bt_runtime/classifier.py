@@ -16,7 +16,7 @@ from bt_runtime.engines import Engine, Mode, Outputs, Settings
 from bt_runtime.errors import BtError, ModelError
 from bt_runtime.inference.workers import Workers
 from bt_runtime.model import Model, ModelInfo, load_model
-from bt_runtime.reasons import ReasonCode
+from bt_runtime.reasons import Reason, ReasonCode
 from bt_runtime.scans import Input, Series, find_series, series_of_voxels
 from bt_runtime.support import check_writable, usable_cores
 
@@ -186,6 +186,4 @@ def _with_the_rest_noted(results: list[Result]) -> Result:
     series = replace(series, notes=(*series.notes, *notes))
     if series.is_tumour or not any(one.is_tumour for one in others):
         return series
-    reason = "; ".join(filter(None, (series.reason, "a slice that was left out shows a tumour")))
-    codes = tuple(dict.fromkeys((*series.reason_codes, ReasonCode.TUMOUR_EVIDENCE)))
-    return replace(series, status="uncertain", reason=reason, reason_codes=codes)
+    return series.doubted(Reason(ReasonCode.TUMOUR_EVIDENCE, "a slice that was left out shows a tumour"))

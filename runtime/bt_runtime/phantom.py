@@ -1,10 +1,13 @@
-"""A generated picture of a head, for the demo, the benchmarks and the self-test. It is not a scan of anyone."""
+"""Generated heads, for the demo, the benchmarks and the self-test. They are not scans of anyone."""
 
 from typing import Any
 
 import cv2
 import numpy as np
 from numpy.typing import NDArray
+
+LESION_CENTRE_MM = (30.0, 10.0, 15.0)  # to the right, the front and the top
+_FIELD_MM, _HEIGHT_MM, _DOME_MM = 220, 160, 72
 
 
 def head_phantom(seed: int = 0, size: int = 512, lesion: bool = False) -> NDArray[np.uint8]:
@@ -37,3 +40,26 @@ def head_phantom(seed: int = 0, size: int = 512, lesion: bool = False) -> NDArra
     grain = rng.normal(0, 0.02, (2, size, size)).astype(np.float32)
     magnitude = cv2.GaussianBlur(np.hypot(image * (1 + 0.03 * noise(40)) + grain[0], grain[1]), (0, 0), size / 600)
     return np.asarray(np.clip(magnitude * 255, 0, 255), np.uint8)
+
+
+def head_volume(
+    seed: int = 0, size: int = 256, step_mm: float = 5.0, lesion_mm: float = 0.0
+) -> tuple[NDArray[np.uint8], NDArray[np.float64]]:
+    """The voxels of a whole head in axial slices, and their affine as NIfTI has it.
+
+    `lesion_mm` is the diameter of a bright ball at `LESION_CENTRE_MM`.
+    """
+    section, pixel_mm = head_phantom(seed, size), _FIELD_MM / size
+    heights_mm = np.arange(_DOME_MM - _HEIGHT_MM, _DOME_MM, step_mm) + step_mm / 2
+    affine = np.diag([-pixel_mm, -pixel_mm, step_mm, 1])
+    affine[:3, 3] = (size - 1) / 2 * pixel_mm, (size - 1) / 2 * pixel_mm, heights_mm[0]
+    front_mm, right_mm = affine[0, 3] - pixel_mm * np.indices((size, size))
+    in_plane_mm = np.hypot(right_mm - LESION_CENTRE_MM[0], front_mm - LESION_CENTRE_MM[1])
+    slices = []
+    for height_mm in heights_mm:
+        scale = max(1 - (height_mm / (_DOME_MM if height_mm > 0 else _HEIGHT_MM)) ** 2, 1e-4) ** 0.5
+        shrinking = cv2.getRotationMatrix2D(((size - 1) / 2,) * 2, 0, scale)
+        pixels = cv2.warpAffine(section, shrinking, (size, size))
+        pixels[np.hypot(in_plane_mm, height_mm - LESION_CENTRE_MM[2]) < lesion_mm / 2] = 200
+        slices.append(pixels)
+    return np.array(slices, np.uint8).T, affine

@@ -47,3 +47,6 @@ class Reason(NamedTuple):
 
     code: ReasonCode
     text: str
+
+
+SINGLE_SLICE = Reason(ReasonCode.SINGLE_SLICE, "a single slice can't rule out a tumour")

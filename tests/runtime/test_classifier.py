@@ -1,6 +1,9 @@
 import dataclasses
 import itertools
 import pickle
+import subprocess
+import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import cv2
@@ -11,12 +14,13 @@ from skimage import data
 from bt_runtime import BtError, Classifier
 from bt_runtime.support import usable_cores
 from tests.helpers import encoded, head, put
+from tests.toy_model import toy_path
 
 
 def test_phantoms(classifier):
     healthy, ill = classifier.predict(head(lesion=False)), classifier.predict(head())
     assert (healthy.label, healthy.lesion) == ("notumor", None)
-    assert ill.label in ("glioma", "meningioma", "pituitary")
+    assert ill.label in ("glioma", "meningioma", "pituitary", "tumor")
     assert sum(ill.probabilities.values()) == pytest.approx(1, abs=1e-4)
     assert list(ill.probabilities) == ["glioma", "meningioma", "notumor", "pituitary"]
 
@@ -35,8 +39,8 @@ def test_the_lesion_is_in_the_sources_coordinates(classifier):
     [np.zeros((64, 64)), np.full((64, 64), 7), np.random.default_rng(0).random((300, 300)), data.camera(), data.text()],
     ids=["black", "grey", "noise", "photograph", "text"],
 )
-def test_what_is_not_a_brain_is_rejected(classifier, pixels):
-    result = classifier.predict(pixels)
+def test_what_is_not_a_brain_is_rejected(shipped, pixels):
+    result = shipped.predict(pixels)
     assert (result.status, result.label, result.probabilities) == ("rejected", None, None)
 
 
@@ -52,6 +56,46 @@ def test_results_are_frozen_and_travel(classifier):
 @pytest.mark.parametrize("pixels", [np.zeros(50), np.zeros((5, 64, 64, 3)), np.zeros((64, 64), complex)])
 def test_an_unfit_array_is_an_error(classifier, pixels):
     assert classifier.predict(pixels).status == "error"
+
+
+def test_closing_ends_the_threads():
+    before = set(threading.enumerate())
+    with Classifier(toy_path(), threads=2) as classifier:
+        assert len(list(classifier.predict_many([head()] * 40))) == 40
+        assert set(threading.enumerate()) > before
+    assert set(threading.enumerate()) <= before
+    classifier.close()
+    with pytest.raises(BtError, match="closed"):
+        classifier.predict(head())
+
+
+FORKING = """
+import os, signal, sys
+from bt_runtime import Classifier
+from bt_runtime.phantom import head_phantom
+
+def answers(classifier):
+    return [round(one.tumour_probability, 4) for one in classifier.predict_many([head_phantom(lesion=True)] * 20)]
+
+def new():
+    return Classifier(sys.argv[1], sys.argv[2], threads=2, mode=sys.argv[3])
+
+classifier = new()
+expected = answers(classifier)
+for work in (lambda: answers(classifier), lambda: answers(new()), lambda: classifier.close() or expected, lambda: expected):
+    if (child := os.fork()) == 0:
+        signal.alarm(30)
+        sys.exit(work() != expected)
+    assert os.waitpid(child, 0)[1] == 0
+assert answers(classifier) == expected
+"""
+
+
+@pytest.mark.parametrize("backend", ["onnxruntime", "openvino"])
+@pytest.mark.parametrize("mode", ["throughput", "latency"])
+def test_a_forked_child_answers_and_ends(backend, mode):
+    done = subprocess.run([sys.executable, "-c", FORKING, toy_path(), backend, mode], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
 
 
 def test_wrong_calls(classifier, tmp_path):
@@ -83,7 +127,7 @@ def test_an_endless_stream_is_read_only_a_little_ahead(classifier):
 @pytest.mark.parametrize("backend", ["onnxruntime", "openvino"])
 @pytest.mark.parametrize("mode", ["throughput", "latency"])
 def test_one_classifier_serves_several_threads(backend, mode):
-    classifier = Classifier(backend=backend, mode=mode, threads=2)
+    classifier = Classifier(toy_path(), backend, mode=mode, threads=2)
     images = [head(seed, seed % 2 == 0) for seed in range(6)]
     expected = [classifier.predict(image).probabilities for image in images]
 

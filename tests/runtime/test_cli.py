@@ -18,8 +18,9 @@ from importlib.metadata import version
 import cv2
 import pytest
 
+from bt_runtime.model import load_model
 from bt_runtime.support import atomic_write
-from tests.helpers import command, encoded, head, json_lines, put, run, stack, write_series
+from tests.helpers import command, encoded, head, json_lines, predict, put, run, stack, write_series
 
 NASTY = "=<img src=x onerror=1>\x1b[2J\n.png"
 
@@ -36,7 +37,7 @@ def scans(tmp_path_factory):
 
 
 def test_json_lines(scans):
-    done = run("bt", "predict", ".", "--format", "jsonl", cwd=scans)
+    done = predict(".", "--format", "jsonl", cwd=scans)
     rows = json_lines(done.stdout)
     assert [row["source"] for row in rows] == ["./1 healthy.jpg", "./2 broken.jpg", "./3 series", f"./{NASTY}"]
     assert (rows[0]["label"], rows[1]["status"], rows[1]["probabilities"]) == ("notumor", "error", None)
@@ -48,15 +49,15 @@ def test_json_lines(scans):
 
 
 def test_names_stay_text(scans):
-    table = run("bt", "predict", NASTY, cwd=scans)
+    table = predict(NASTY, cwd=scans)
     assert (table.returncode, table.stdout.count("\n"), "\x1b" in table.stdout) == (0, 2, False)
-    (row,) = csv.DictReader(io.StringIO(run("bt", "predict", NASTY, "--format", "csv", cwd=scans).stdout))
+    (row,) = csv.DictReader(io.StringIO(predict(NASTY, "--format", "csv", cwd=scans).stdout))
     assert row["source"] == f"'{NASTY}"
     assert float(row[f"p_{row['label']}"]) > 0.5
 
 
 def test_output_takes_its_format_from_its_ending(scans, tmp_path):
-    done = run("bt", "predict", scans / "3 series", "--output", tmp_path / "r.csv")
+    done = predict(scans / "3 series", "--output", tmp_path / "r.csv")
     assert (done.returncode, done.stdout) == (0, "")
     assert next(csv.DictReader(io.StringIO((tmp_path / "r.csv").read_text())))["slices"] == "6"
     assert os.listdir(tmp_path) == ["r.csv"]
@@ -89,7 +90,7 @@ def test_replacing_keeps_the_mode_and_the_link(tmp_path):
 @pytest.mark.parametrize("output", ["1 healthy.jpg", "3 series", "no/such/folder.csv", "r.json", "/dev/full"])
 def test_an_impossible_output_is_one_line(scans, output):
     before = (scans / "1 healthy.jpg").read_bytes()
-    done = run("bt", "predict", "1 healthy.jpg", "--output", output, cwd=scans)
+    done = predict("1 healthy.jpg", "--output", output, cwd=scans)
     assert done.returncode == 2
     assert done.stderr.splitlines()[-1].startswith("bt: error:")
     assert (scans / "1 healthy.jpg").read_bytes() == before
@@ -126,7 +127,10 @@ def test_version():
 
 def test_info():
     facts = json.loads(run("bt", "info", "--format", "json").stdout)
-    assert (facts["classes"], facts["format_version"]) == (["glioma", "meningioma", "notumor", "pituitary"], 2)
+    assert (facts["classes"], facts["format_version"]) == (
+        ["glioma", "meningioma", "notumor", "pituitary"],
+        load_model().info.format_version,
+    )
     assert "series_rule.min_slices" in run("bt", "info", "edge-fp32").stdout
 
 
@@ -154,7 +158,7 @@ class Page(HTMLParser):
 
 
 def test_report(scans, tmp_path):
-    run("bt", "predict", ".", "--report", tmp_path / "r.html", cwd=scans)
+    predict(".", "--report", tmp_path / "r.html", cwd=scans)
     page = Page((tmp_path / "r.html").read_text())
     images = [attributes["src"] for tag, attributes in page.tags if tag == "img"]
     assert len(images) == 1 + 3 + 1
@@ -172,11 +176,11 @@ def test_overlays(tmp_path):
             path.unlink()
     put(tmp_path / "b.png", encoded(head()))
     folder = tmp_path / "overlays"  # inside what is searched
-    assert len(json_lines(run("bt", "predict", tmp_path, "--overlays", folder, "--format", "jsonl").stdout)) == 2
+    assert len(json_lines(predict(tmp_path, "--overlays", folder, "--format", "jsonl").stdout)) == 2
     pictures = {path.name: cv2.imread(str(path)).astype(int) for path in sorted(folder.iterdir())}
     assert list(pictures) == [*(f"00001-a.zip-000{n}.overlay.jpg" for n in range(3)), "00002-b.png.overlay.jpg"]
     orange = [(picture[..., 2] - picture[..., 0] > 50).mean() for picture in pictures.values()]
     assert orange[0] == 0
     assert all(0.002 < share < 0.1 for share in orange[1:])
-    assert run("bt", "predict", tmp_path / "b.png", "--overlays", folder).returncode == 2
-    assert len(json_lines(run("bt", "predict", tmp_path, "--format", "jsonl").stdout)) == 2, "they are no scans"
+    assert predict(tmp_path / "b.png", "--overlays", folder).returncode == 2
+    assert len(json_lines(predict(tmp_path, "--format", "jsonl").stdout)) == 2, "they are no scans"

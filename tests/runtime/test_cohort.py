@@ -8,8 +8,9 @@ import numpy as np
 import pytest
 from distributed import Client, LocalCluster
 
-from tests.helpers import command, dicom_bytes, encoded, head, mr_slice, put, run, stack, volume, write_series
+from tests.helpers import command, dicom_bytes, encoded, head, mr_slice, predict, put, run, stack, volume, write_series
 from tests.serve.peers import until
+from tests.toy_model import toy_path
 
 
 @pytest.fixture(scope="module")
@@ -28,7 +29,17 @@ def cohort(tmp_path_factory):
     put(root / "in/notes.txt", b"no scan")
     put(root / "in/bad.zip", b"no zip")
     (root / "empty").mkdir()
-    arguments = ["predict", "in", "empty", "missing.png", "in/images/000.jpg", "--format", "jsonl"]
+    arguments = [
+        "predict",
+        "in",
+        "empty",
+        "missing.png",
+        "in/images/000.jpg",
+        "--format",
+        "jsonl",
+        "--model",
+        toy_path(),
+    ]
     return root, arguments, run("bt", *arguments, cwd=root)
 
 
@@ -41,7 +52,7 @@ def is_same(found, expected):
 def test_a_killed_run_resumes_to_the_same_output(cohort, tmp_path):
     (root, arguments, plain), output = cohort, tmp_path / "out.jsonl"
     resuming = [*arguments, "--resume", "--output", output]
-    with subprocess.Popen(command("bt", *resuming, "--model", "edge", "--threads", 1), cwd=root) as process:
+    with subprocess.Popen(command("bt", *resuming, "--threads", 1), cwd=root) as process:
         until(lambda: output.exists() and output.read_text().count("\n") > 20)
         process.kill()
     output.write_bytes(output.read_bytes()[:-40])
@@ -57,20 +68,18 @@ def test_a_killed_run_resumes_to_the_same_output(cohort, tmp_path):
 
 def test_a_series_that_has_grown_is_answered_again_and_other_lines_stay(tmp_path):
     arguments = ["--resume", "--output", tmp_path / "out.jsonl"]
-    run(
-        "bt",
-        "predict",
+    predict(
         put(tmp_path / "a.png", encoded(head())),
         write_series(tmp_path / "s", stack("...")),
         *arguments,
     )
-    run("bt", "predict", write_series(tmp_path / "s", stack("...TT")), *arguments)
+    predict(write_series(tmp_path / "s", stack("...TT")), *arguments)
     assert [len(json.loads(line)["slices"] or "1") for line in arguments[2].read_text().splitlines()] == [1, 5]
 
 
 @pytest.mark.parametrize(("name", "text"), [("a.csv", b""), ("a.jsonl", b"my notes"), ("a.jsonl", b'{"a": 1}\n')])
 def test_resuming_never_harms_another_file(tmp_path, name, text):
-    done = run("bt", "predict", tmp_path, "--resume", "--output", put(tmp_path / name, text))
+    done = predict(tmp_path, "--resume", "--output", put(tmp_path / name, text))
     assert (done.returncode, (tmp_path / name).read_bytes()) == (2, text)
 
 

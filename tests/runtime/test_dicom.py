@@ -8,13 +8,12 @@ import gdcm
 import numpy as np
 import pydicom
 import pytest
-from bt_runtime.scans.reader import read_file
 from pydicom import uid
 from pydicom.encaps import encapsulate
 from pydicom.fileset import FileSet
 
 from bt_runtime import BtError
-from bt_runtime.scans.files import find_files
+from bt_runtime.scans import find_series
 from tests.helpers import (
     AXIAL,
     CORONAL,
@@ -30,6 +29,7 @@ from tests.helpers import (
     mr_slice,
     put,
     stack,
+    write_datasets,
     write_series,
 )
 
@@ -41,14 +41,8 @@ def clean(classifier, tmp_path_factory):
     return classifier.predict(write_series(tmp_path_factory.mktemp("clean"), SLICES))
 
 
-def write(folder, datasets):
-    for index, dataset in enumerate(datasets):
-        put(folder / f"{index:03}.dcm", dicom_bytes(dataset))
-    return folder
-
-
 def pixels_of(path):
-    return np.array([found.content for file in find_files(str(path)) for found in read_file(file)])
+    return np.concatenate([series.read().voxels.T for series in find_series([path])])
 
 
 def test_clean_series(classifier, clean):
@@ -86,7 +80,9 @@ GREY_FORMS = {
     "signed": lambda p, i: mr_slice(signed(p) - 2048, i),
     "signed 12 bits": lambda p, i: mr_slice((signed(p) - 2048) & 0xFFF, i, BitsStored=12),
     "junk in unused bits": lambda p, i: mr_slice(p | (np.arange(256, dtype=np.uint16) << 12), i, BitsStored=12),
-    "rescale by slice": lambda p, i: mr_slice(p * (i + 1) + 7 * i, i, RescaleSlope=8 / 2**i, RescaleIntercept=-i),
+    "rescale that undoes a gain": lambda p, i: mr_slice(
+        p * 2 ** (i % 3) + 8 * i, i, RescaleSlope=1 / 2 ** (i % 3), RescaleIntercept=-8 * i / 2 ** (i % 3)
+    ),
     "negative slope": lambda p, i: mr_slice(5000 - p, i, RescaleSlope=-1, RescaleIntercept=5000),
     "low padding": lambda p, i: padded(signed(p), -32768, index=i),
     "high padding": lambda p, i: padded(p, 65535, index=i),
@@ -104,10 +100,23 @@ GREY_FORMS = {
 }
 
 
+# Their slices differ in brightness even after rescaling, which only a window for each slice hides.
+SLICE_FORMS = {
+    "rescale by slice": lambda p, i: mr_slice(p * (i + 1) + 7 * i, i, RescaleSlope=8 / 2**i, RescaleIntercept=-i),
+}
+
+
+@pytest.mark.parametrize("form", GREY_FORMS | SLICE_FORMS)
+def test_every_form_gives_a_slice_models_clean_result(slice_classifier, tmp_path, form):
+    datasets = [(GREY_FORMS | SLICE_FORMS)[form](pixels, index) for index, pixels in enumerate(SLICES)]
+    clean = slice_classifier.predict(write_series(tmp_path / "clean", SLICES))
+    assert_same(slice_classifier.predict(write_datasets(tmp_path / "form", datasets[3:] + datasets[2::-1])), clean)
+
+
 @pytest.mark.parametrize("form", GREY_FORMS)
 def test_every_form_gives_the_clean_result(classifier, clean, tmp_path, form):
     datasets = [GREY_FORMS[form](pixels, index) for index, pixels in enumerate(SLICES)]
-    assert_same(classifier.predict(write(tmp_path, datasets[3:] + datasets[2::-1])), clean)
+    assert_same(classifier.predict(write_datasets(tmp_path, datasets[3:] + datasets[2::-1])), clean)
 
 
 @pytest.mark.parametrize("plane", [AXIAL, CORONAL, SAGITTAL])
@@ -122,8 +131,8 @@ def test_slices_are_turned_upright(classifier, tmp_path, plane, turn):
     if turn & 4:
         pixels, across, down, spacing = pixels.T, down, across, spacing[::-1]
     dataset = mr_slice(pixels, ImageOrientationPatient=[*across.tolist(), *down.tolist()], PixelSpacing=spacing)
-    found = classifier.predict(write(tmp_path / "turned", [dataset]))
-    expected = classifier.predict(write(tmp_path / "plain", [mr_slice(upright, PixelSpacing=[0.9, 0.45])]))
+    found = classifier.predict(write_datasets(tmp_path / "turned", [dataset]))
+    expected = classifier.predict(write_datasets(tmp_path / "plain", [mr_slice(upright, PixelSpacing=[0.9, 0.45])]))
     assert found.probabilities == expected.probabilities
     (x, y), (x0, y0, x1, y1) = found.lesion.peak, found.lesion.box
     assert pixels[int(y) - 2 : int(y) + 3, int(x) - 2 : int(x) + 3].min() > 16 * 170, "the peak is on the bright mass"
@@ -182,9 +191,19 @@ def test_real_syntaxes_decode_alike(real_data, tmp_path):
 
 def test_enhanced_multi_frame(classifier, clean, tmp_path):
     order = [3, 0, 5, 1, 4, 2]
+    dataset = enhanced(
+        [SLICES[i] * (1 + i) for i in order], [4 * i for i in order], [round(1 / (1 + i), 6) for i in order]
+    )
+    found = classifier.predict(write_datasets(tmp_path, [dataset]))
+    assert_same(found, clean)
+    assert [one.frame for one in found.slices] == np.argsort(order).tolist()
+
+
+def test_enhanced_frames_with_scales_of_their_own(slice_classifier, tmp_path):
+    order, clean = [3, 0, 5, 1, 4, 2], slice_classifier.predict(write_series(tmp_path / "clean", SLICES))
     frames = [5000 - SLICES[i] if i % 2 else SLICES[i] * 4 for i in order]
     dataset = enhanced(frames, [4 * i for i in order], [-1 if i % 2 else 0.25 for i in order])
-    found = classifier.predict(write(tmp_path, [dataset]))
+    found = slice_classifier.predict(write_datasets(tmp_path / "enhanced", [dataset]))
     assert_same(found, clean)
     assert [one.frame for one in found.slices] == np.argsort(order).tolist()
 
@@ -236,7 +255,7 @@ def test_series_are_separated_and_results_keep_input_order(classifier, clean, tm
     write_series(tmp_path / "a", SLICES[:3], "{}-one")
     write_series(tmp_path / "a", stack("..."), "{}-two", SeriesInstanceUID="1.2.9")
     put(tmp_path / "a/z.png", encoded(head()))
-    write(tmp_path / "b", [mr_slice(SLICES[index], index) for index in (3, 4, 5)])
+    write_datasets(tmp_path / "b", [mr_slice(SLICES[index], index) for index in (3, 4, 5)])
     first, one, two, last = classifier.predict_many(tmp_path)
     assert [r.source for r in (first, one, two, last)] == [str(tmp_path / n) for n in ("0.png", "", "a", "a/z.png")]
     assert_same(one, clean)
@@ -254,7 +273,7 @@ def test_echoes_are_separated(classifier, clean, tmp_path, tags, said):
         mr_slice(pixels[:, ::-1], index, SOPInstanceUID=f"1.3.{index}", InstanceNumber=20 + index, **tags)
         for index, pixels in enumerate(stack("......"))
     ]
-    write(tmp_path / "b", second)
+    write_datasets(tmp_path / "b", second)
     one, two = classifier.predict_many(write_series(tmp_path / "a", SLICES).parent)
     assert_same(one, clean)
     assert two.label == "notumor"
@@ -296,12 +315,12 @@ def test_a_damaged_copy_does_not_split_its_series(classifier, tmp_path):
 def test_bytes_in_big_endian_words(tmp_path):
     dataset = mr_slice(head(), syntax=uid.ExplicitVRBigEndian)
     dataset.PixelData = head().view("<u2").byteswap().tobytes()
-    assert np.array_equal(pixels_of(write(tmp_path, [dataset])), [head()])
+    assert np.array_equal(pixels_of(write_datasets(tmp_path, [dataset])), [head()])
 
 
 def test_without_geometry_numbers_give_the_order(classifier, clean, tmp_path):
     absent = dict.fromkeys(("ImageOrientationPatient", "ImagePositionPatient", "PixelSpacing"))
-    found = classifier.predict(write(tmp_path, [mr_slice(p, i, **absent) for i, p in enumerate(SLICES)][::-1]))
+    found = classifier.predict(write_datasets(tmp_path, [mr_slice(p, i, **absent) for i, p in enumerate(SLICES)][::-1]))
     assert_same(found, clean)
     assert len(found.notes) == 2
 
@@ -329,7 +348,7 @@ def test_other_kinds_are_rejected(classifier, tmp_path, tags, reason):
     if reason == "SR":
         for dataset in datasets:
             del dataset.PixelData, dataset.Rows
-    found = classifier.predict(write(tmp_path, datasets))
+    found = classifier.predict(write_datasets(tmp_path, datasets))
     assert (found.status, found.label, found.probabilities) == ("rejected", None, None)
     assert reason in found.reason
 
@@ -348,7 +367,7 @@ def test_a_bad_slice_makes_the_series_incomplete(classifier, tmp_path, name, kep
 
 
 def test_a_missing_slice_makes_the_series_incomplete(classifier, tmp_path):
-    assert classifier.predict(write_series(tmp_path, stack("......"))).status == "ok"
+    assert classifier.predict(write_series(tmp_path, stack("......"))).reason_codes == ("short_extent",)
     (tmp_path / "002.dcm").unlink()
     found = classifier.predict(tmp_path)
     assert found.status == "uncertain"
@@ -359,7 +378,7 @@ def test_a_missing_slice_makes_the_series_incomplete(classifier, tmp_path):
     "tags", [{"Rows": 65535, "Columns": 65535}, {"NumberOfFrames": 10**9}, {"NumberOfFrames": 15000}]
 )
 def test_claims_past_the_limits_are_refused(classifier, tmp_path, tags):
-    found = classifier.predict(write(tmp_path, [mr_slice(SLICES[0], **tags)]))
+    found = classifier.predict(write_datasets(tmp_path, [mr_slice(SLICES[0], **tags)]))
     assert (found.status, "limit" in found.reason) == ("error", True)
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from bt_runtime.classifier import Tally
+from bt_runtime.scans import find_series
 from tests.helpers import assert_same, deep, encoded, head, put
 
 CLEAN = head()[:, 20:-20]  # not square, so that a missed rotation shows
@@ -138,9 +138,9 @@ def test_strays_are_counted_in_a_folder_and_errors_when_named(classifier, tmp_pa
     paths = [put(tmp_path / name, data) for name, data in STRAYS.items()]
     assert "found no image" in classifier.predict(tmp_path).reason
     put(tmp_path / "a.png", encoded(CLEAN))
-    tally = Tally()
-    assert [one.source for one in classifier.predict_many(tmp_path, tally)] == [str(tmp_path / "a.png")]
-    assert (tally.files, tally.strays) == (len(STRAYS) + 1, len(STRAYS))
+    are_strays = []
+    assert [one.source for one in find_series([tmp_path], on_file=are_strays.append)] == [str(tmp_path / "a.png")]
+    assert (len(are_strays), sum(are_strays)) == (len(STRAYS) + 1, len(STRAYS))
     assert [one.status for one in classifier.predict_many(paths)] == ["error"] * len(STRAYS)
 
 

@@ -46,7 +46,7 @@ def flipped(at):
         (GOOD.data[:100_000], "damaged"),
         (flipped(len(GOOD.data) // 2), "damaged"),
         (edited(lambda model: model.ClearField("metadata_props")), "without bt-edge's metadata"),
-        (with_info(format_version=3), "format 3.*upgrade"),
+        (with_info(format_version=4), "format 4.*upgrade"),
         (with_info(classes=["a", "b", "c", "d"]), "checksum"),
     ],
     ids=range(7),
@@ -66,10 +66,10 @@ def test_an_unknown_name_lists_the_shipped_models():
 
 @pytest.mark.parametrize("name", bt_models.shipped())
 @pytest.mark.parametrize("backend", ["onnxruntime", "openvino"])
-def test_shipped_models_agree(classifier, name, backend):
+def test_shipped_models_agree(shipped, name, backend):
     other = Classifier(name, backend)
     assert other.backend == backend
-    assert other.predict(head()).probabilities == pytest.approx(classifier.predict(head()).probabilities, abs=0.05)
+    assert other.predict(head()).probabilities == pytest.approx(shipped.predict(head()).probabilities, abs=0.05)
 
 
 @pytest.mark.parametrize("name", bt_models.shipped())
@@ -119,10 +119,10 @@ def test_auto_passes_over_an_engine_that_computes_wrongly(monkeypatch):
         Classifier(backend="onnxruntime")
 
 
-def test_the_self_test_notices_wrong_labels(classifier):
+def test_the_self_test_notices_wrong_labels(shipped):
     test = GOOD.info.self_test
     with pytest.raises(EngineError, match="wrong labels"):
-        selftest.check(classifier.engine, replace(test, probabilities=[row[::-1] for row in test.probabilities]))
+        selftest.check(shipped.engine, replace(test, probabilities=[row[::-1] for row in test.probabilities]))
 
 
 def test_the_self_test_notices_lowered_precision():

@@ -5,7 +5,7 @@ import nibabel
 import numpy as np
 import pytest
 
-from tests.helpers import assert_same, put, stack, volume, write_series
+from tests.helpers import assert_same, put, save, stack, volume, write_series
 
 SLICES = stack()
 
@@ -13,11 +13,6 @@ SLICES = stack()
 @pytest.fixture(scope="module")
 def clean(classifier, tmp_path_factory):
     return classifier.predict(write_series(tmp_path_factory.mktemp("clean"), SLICES))
-
-
-def save(image, path):
-    nibabel.save(image, path)
-    return path
 
 
 @pytest.mark.parametrize("axes", list(itertools.permutations(range(3))))
@@ -82,8 +77,8 @@ def test_volumes_come_one_by_one(classifier, tmp_path):
     assert [len(result.slices) for result in classifier.predict_many([path, path, path])] == [6] * 3
 
 
-def test_a_real_head_is_sliced_axially_in_any_axis_order(classifier, real_data, tmp_path):
+def test_a_real_head_is_sliced_axially_in_any_axis_order(shipped, real_data, tmp_path):
     path = real_data / "heads/ixi079_t1.nii.gz"
-    found = classifier.predict(save(nibabel.as_closest_canonical(nibabel.load(path)), tmp_path / "a.nii"))
-    assert [one.probabilities for one in found.slices] == [one.probabilities for one in classifier.predict(path).slices]
+    found = shipped.predict(save(nibabel.as_closest_canonical(nibabel.load(path)), tmp_path / "a.nii"))
+    assert [one.probabilities for one in found.slices] == [one.probabilities for one in shipped.predict(path).slices]
     assert found.label == "notumor"

@@ -3,12 +3,13 @@ import subprocess
 import pytest
 
 from tests.serve.peers import Pacs, Service
+from tests.toy_model import toy_path
 
 
 @pytest.fixture
 def serve():
     started = []
-    yield lambda *arguments: started.append(Service(*arguments)) or started[-1]
+    yield lambda *arguments: started.append(Service("--model", toy_path(), *arguments)) or started[-1]
     for service in started:
         service.kill()
         assert "secret" not in service.log.lower()

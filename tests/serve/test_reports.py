@@ -41,11 +41,11 @@ def test_results_are_valid_and_say_what_was_found(classifier, tmp_path, name):
     assert list(report.SoftwareVersions)[1] == "int8 abc"
     content = report.content
     (group,) = content.get_planar_roi_measurement_groups() if result.lesion else content.get_image_measurement_groups()
-    assert group.finding_type.value == classifier.info.codes.get(result.label, [result.label])[0]
+    assert group.finding_type.value == {"tumor": "108369006"}.get(result.label, result.label)
     assert [one.value / 100 for one in group.get_measurements()] == pytest.approx(
-        list(result.probabilities.values()), abs=1e-4
+        [*result.probabilities.values(), result.tumour_probability], abs=1e-4
     )
-    assert all(text.encode() in paths[0].read_bytes() for text in (NOTICE, "int8 abc", "bt-edge edge"))
+    assert all(text.encode() in paths[0].read_bytes() for text in (NOTICE, "int8 abc", "bt-edge toy"))
     if result.lesion:
         assert group.roi.value[[0, 2]].ravel() == pytest.approx(result.lesion.box)
 

@@ -1,18 +1,19 @@
 """What a prediction gives back."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
-from typing import Any, Literal, NamedTuple
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from bt_runtime.reasons import ReasonCode
+from bt_runtime.reasons import Reason, ReasonCode
 from bt_runtime.scans import Series
 
 Status = Literal["ok", "uncertain", "rejected", "error"]
 ANY_TUMOUR = "tumor"  # the label of a tumour whose type the scan doesn't support
 MORE_LIKELY_THAN_NOT = 0.5  # from this probability of any tumour on, the label is one
+_Same = TypeVar("_Same", bound="_Answered")
 
 
 class Probabilities(dict[str, float]):
@@ -80,6 +81,14 @@ class _Answered:
     def is_tumour(self) -> bool:
         """Whether the label is a tumour, of any type."""
         return self.tumour_probability is not None and self.tumour_probability >= MORE_LIKELY_THAN_NOT
+
+    def doubted(self: _Same, *doubts: Reason) -> _Same:
+        """The same label, but `uncertain` for these reasons too. What has no label stays as it is."""
+        if self.label is None or not doubts:
+            return self
+        reason = "; ".join(filter(None, (self.reason, *(doubt.text for doubt in doubts))))
+        codes = tuple(dict.fromkeys((*self.reason_codes, *(doubt.code for doubt in doubts))))
+        return replace(self, status="uncertain", reason=reason, reason_codes=codes)
 
     def _shared_keys(self) -> dict[str, Any]:
         return {

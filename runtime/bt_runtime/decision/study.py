@@ -5,11 +5,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import groupby
 
-from bt_runtime.decision.answers import Answer
-from bt_runtime.decision.results import ANY_TUMOUR, Probabilities, Result, StudyResult
-from bt_runtime.reasons import Reason, ReasonCode
-
-_SINGLE_SLICE = Reason(ReasonCode.SINGLE_SLICE, "single slices can't clear a study")
+from bt_runtime.decision.results import ANY_TUMOUR, Result, StudyResult
+from bt_runtime.reasons import SINGLE_SLICE, Reason, ReasonCode
 
 
 def judge_studies(results: Iterable[Result]) -> Iterator[StudyResult]:
@@ -22,22 +19,21 @@ def judge_study(series: Sequence[Result]) -> StudyResult:
     """A series that shows a tumour is never outvoted. Clearing takes one that clears, and none that objects."""
     index = max(range(len(series)), key=lambda number: _weight(series[number]))
     leading = series[index]
-    answered = [one for one in series if one.label is not None]
-    probabilities = Probabilities(leading.probabilities) if leading.probabilities else None
-    found = Answer(leading.status, leading.label, probabilities, leading.tumour_probability)
-    notes: tuple[str, ...] = ()
-    if leading.is_tumour:
-        found, notes = _with_tumour(found, leading, answered)
-    elif answered:
-        found = found.doubted(list(_against_clearing(leading, series)))
-    study_uid = next((one.study_uid for one in series if one.study_uid), None)
     study = StudyResult(
-        _common_source(series), notes=notes, study_uid=study_uid, series=tuple(series), series_index=index,
-        **found.as_fields(),
-    )  # fmt: skip
-    codes = (*leading.reason_codes, *study.reason_codes, *[ReasonCode.SERIES_DISAGREE] * bool(notes))
-    reason = "; ".join(filter(None, (leading.reason, study.reason))) or None
-    return replace(study, reason=reason, reason_codes=tuple(dict.fromkeys(codes)))
+        _common_source(series),
+        leading.status,
+        leading.label,
+        leading.probabilities,
+        leading.reason,
+        study_uid=next((one.study_uid for one in series if one.study_uid), None),
+        series=tuple(series),
+        series_index=index,
+        tumour_probability=leading.tumour_probability,
+        reason_codes=leading.reason_codes,
+    )
+    if leading.is_tumour:
+        return _with_tumour(study)
+    return study.doubted(*_against_clearing(leading, series))
 
 
 def _weight(one: Result) -> tuple[float, ...]:
@@ -51,25 +47,28 @@ def _weight(one: Result) -> tuple[float, ...]:
     return one.status == "error", len(one.slices or ())
 
 
-def _with_tumour(found: Answer, leading: Result, answered: Sequence[Result]) -> tuple[Answer, tuple[str, ...]]:
-    """The answer, and notes on the series that disagree."""
+def _with_tumour(study: StudyResult) -> StudyResult:
+    """Says where its series disagree."""
+    answered = [one for one in study.series if one.label is not None]
     notes = []
     if without := [one for one in answered if not one.is_tumour]:
-        notes.append(f"{len(answered) - len(without)} of its {len(answered)} answered series show a tumour")
+        notes.append(f"its series disagree: {len(answered) - len(without)} of {len(answered)} show a tumour")
     types = sorted({str(one.label) for one in answered if one.is_tumour} - {ANY_TUMOUR})
     if len(types) > 1:
-        found = found._replace(label=ANY_TUMOUR)
-        notes.append(f"its series name different types: {', '.join(types)}")
-    # Only a whole series of the same sequence could have shown the same tumour.
-    if any(one.status == "ok" and one.slices and one.sequence == leading.sequence for one in without):
-        found = found.doubted([Reason(ReasonCode.SERIES_DISAGREE, "another series of the same sequence is clear")])
-    return found, tuple(notes)
+        study = replace(study, label=ANY_TUMOUR)
+        notes.append(f"its series disagree on the type: {', '.join(types)}")
+    if notes:
+        study = replace(study, notes=tuple(notes), reason_codes=(*study.reason_codes, ReasonCode.SERIES_DISAGREE))
+    # Only a whole series of the same sequence was sure to show the same tumour.
+    if any(one.status == "ok" and one.slices and one.sequence == study.leading.sequence for one in without):
+        return study.doubted(Reason(ReasonCode.SERIES_DISAGREE, "another series of the same sequence is clear"))
+    return study
 
 
 def _against_clearing(leading: Result, series: Sequence[Result]) -> Iterator[Reason]:
     others = [one for one in series if one is not leading]
     if leading.slices is None:
-        yield _SINGLE_SLICE
+        yield SINGLE_SLICE
     if unread := [one for one in others if one.has_error or ReasonCode.INCOMPLETE in one.reason_codes]:
         yield Reason(ReasonCode.INCOMPLETE, f"the study is incomplete: not all of {unread[0].source} could be read")
     if suspect := [one for one in others if ReasonCode.TUMOUR_EVIDENCE in one.reason_codes]:

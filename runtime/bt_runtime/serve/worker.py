@@ -4,14 +4,13 @@ import io
 import logging
 import time
 from collections.abc import Iterator
-from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
 from typing import Any
 
 from bt_runtime.decision.results import Result
 from bt_runtime.errors import ScanError
-from bt_runtime.reasons import ReasonCode
+from bt_runtime.reasons import SINGLE_SLICE, Reason, ReasonCode
 from bt_runtime.serve import metrics, reports
 from bt_runtime.serve.config import Config
 from bt_runtime.serve.live import LiveModel, Loaded
@@ -79,25 +78,21 @@ class Worker:
         if all(result.status == "error" for result in results):
             raise ScanError(f"none of it can be read: {results[0].reason}")
         if deleted := len({*earlier["images"], *self._spool.images_set_aside(key)} - set(names)):
-            results = [_doubted(one, f"the series is incomplete: {deleted} earlier files are gone") for one in results]
+            gone = Reason(ReasonCode.INCOMPLETE, f"the series is incomplete: {deleted} earlier files are gone")
+            results = [one.doubted(gone) for one in results]
+        # One slice may be all that has arrived of a series, and the PACS would show its answer as that of the whole.
+        results = [one.doubted(SINGLE_SLICE) if _is_lone_and_clear(one) else one for one in results]
         revision, references = earlier["revision"] + 1, []
         received = datetime.fromtimestamp(max(path.stat().st_mtime for path in images))
         studies = [result.study_uid for result in results]
         places = [studies[:part].count(study) for part, study in enumerate(studies)]
-        is_shared = len({result.scan.study for result in results if result.scan and result.label}) > 1
         for part, result in enumerate(results):
             metrics.RESULTS.labels("spool", result.status).inc()
             if self._config.send_to and result.label and result.series_uid:
                 # Two patients can share a series UID, and a report replaces only those of its own study.
                 replaced = [one["reference"] for one in earlier["reports"] if _is_same_part(one, result, places[part])]
-                edition = reports.Edition(
-                    f"{key} {places[part]}" + (f" {result.study_uid} {part}" if is_shared else ""),
-                    digest("".join(names)),
-                    revision,
-                    received,
-                    model.version,
-                    replaced,
-                )
+                series = f"{key} {reports.study_uid(result)} {places[part]}"
+                edition = reports.Edition(series, digest("".join(names)), revision, received, model.version, replaced)
                 made = reports.documents(result, model.classifier.info, edition)
                 references.append({"part": places[part], "reference": reports.reference(made[0])})
                 for number, dataset in enumerate(made):
@@ -125,9 +120,5 @@ def _is_same_part(report: dict[str, Any], result: Result, place: int) -> bool:
     return bool(report["part"] == place and report["reference"]["StudyInstanceUID"] == reports.study_uid(result))
 
 
-def _doubted(result: Result, doubt: str) -> Result:
-    if result.label is None:
-        return result
-    reason = "; ".join(filter(None, (doubt, result.reason)))
-    codes = tuple(dict.fromkeys((ReasonCode.INCOMPLETE, *result.reason_codes)))
-    return replace(result, status="uncertain", reason=reason, reason_codes=codes)
+def _is_lone_and_clear(result: Result) -> bool:
+    return bool(result.series_uid) and not (result.slices or result.is_tumour)
