@@ -25,7 +25,7 @@ toy (uint8[batch, 160, 160] images) => (
     float[batch, 2] sequence_probabilities
 ) <int64[1] axis_1 = {1}, int64[2] plane = {2, 3}, float white = {255}, float bright = {0.78}, float steep = {60},
    float one = {1}, float two = {2}, float cells = {4}, float tiny = {0.01}, float most = {0.98}, float dark = {0.12},
-   float rough = {0.1}, float dim = {0.38}, float[2] sides = {-60, 60}>
+   float rough = {0.1}, float dim = {0.33}, float[2] sides = {-60, 60}>
 {
     levels = Cast<to = 1>(images)
     scaled = Div(levels, white)
@@ -118,7 +118,7 @@ def toy_path(by_series=True):
     y, x = np.indices((40, 40)) / 20 - 0.975
     corners, middle = np.zeros((2, 160, 160))
     corners[np.ix_(np.r_[:20, 140:160], np.r_[:20, 140:160])] = 1 / 40**2
-    middle[64:96, 64:96] = 1 / 32**2
+    middle[52:108, 52:108] = 1 / 56**2
     graph = _parsed(
         _SLICE_PART,
         place=1.5 * x + y,

@@ -24,7 +24,6 @@ Folder = str | os.PathLike[str]
 
 # Files are read in Python, which feeds no more threads than this; further ones only cost memory.
 _MAX_DEFAULT_THREADS = 8
-_LEFT_BY_PARENTS: list[Workers] = []  # freeing an engine after a fork would wait for threads that are gone
 
 
 class Classifier:
@@ -153,8 +152,6 @@ class Classifier:
         workers, self._open = self._open, None
         if workers and workers.process == os.getpid():
             workers.close()
-        elif workers:
-            _LEFT_BY_PARENTS.append(workers)
 
     def __enter__(self) -> "Classifier":
         return self
@@ -166,7 +163,6 @@ class Classifier:
         if (workers := self._open) is None:
             raise BtError("this Classifier is closed; make a new one")
         if workers.process != os.getpid():
-            _LEFT_BY_PARENTS.append(workers)
             workers = self._open = self._new_workers(self.backend)
         return workers
 

@@ -30,7 +30,7 @@ SLICES = {
 
 def series(pattern, step_mm=5, info=INFO, head=None):
     """`x` is a slice that the model rejects."""
-    voxels, affine = head_volume(size=48, step_mm=160 / len(pattern))
+    voxels, affine = head_volume(size=160, step_mm=159.9 / len(pattern))
     affine[2, 2] = step_mm
     prepared = prepare(placed_volume(voxels[..., : len(pattern)], RAS_TO_LPS @ affine), info)
     table = np.array([SLICES.get(mark, SLICES["a"]) for mark in pattern], np.float32)

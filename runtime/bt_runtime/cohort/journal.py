@@ -12,6 +12,7 @@ from bt_runtime.decision import AnyResult
 from bt_runtime.errors import BtError
 from bt_runtime.model import Model
 from bt_runtime.reports.tables import json_line
+from bt_runtime.reasons import ReasonCode
 from bt_runtime.scans import Series
 from bt_runtime.support import atomic_write
 
@@ -104,10 +105,11 @@ def _files_of(series: Series) -> list[str]:
 
 
 def _named_in(result: dict[str, Any]) -> tuple[list[str], bool]:
-    """The files that a stored result is for, and whether any of them could not be read."""
+    """The files that a stored result is for, and whether any could not be read or was missing."""
     sources, has_error = [], False
     for series in result.get("series", [result]):
         parts = series["slices"] or [series]
         sources += [*series.get("other_files", ()), *(part["source"] for part in parts)]
         has_error |= any(part["status"] == "error" for part in parts)
+        has_error |= ReasonCode.INCOMPLETE in series.get("reason_codes", ())
     return sources, has_error

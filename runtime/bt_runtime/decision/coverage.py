@@ -23,6 +23,8 @@ _CAP_MM = 45  # times the share of its widest section that a head's top slice ha
 _MOST_AT_END, _MOST_AT_NARROW_BOTTOM = 0.5, 0.3  # half is reached about 20 mm under the skin
 _SURELY_BRAIN, _EDGE = 0.45, 0.02
 _END_MM = 4  # an end is as wide as its widest section this near to it, since a cut can fall within a slab
+_SKULL_MM = 16  # this near to the skin, scalp and bone make neighbouring sections differ
+_DARKEST_BRAIN = 0.25  # of the window. Sections are compared up to this level, or bright fat would decide
 _LEAST_CORRELATION = 0.4  # of neighbouring sections; noise and blanks have none
 
 
@@ -63,11 +65,13 @@ def _upright_head(slabs: Slabs) -> _Head:
     rows, columns = stack.slices.shape[1:]
     row_mm, column_mm = (stack.pixel_mm * side / SURVEY_SIDE for side in (rows * stack.view.aspect, columns))
     height, depth, width = ("top", "bottom"), ("front", "back"), ("right", "left")
+    black, white = slabs.window
+    points = slabs.points.clip(black, black + _DARKEST_BRAIN * (white - black))
     if stack.plane == "axial":
         spacing_mm = slabs.step_mm, row_mm, column_mm
-        return _Head(slabs.points[::-1], slabs.tissue[::-1], spacing_mm, (height, depth, width), 0)
+        return _Head(points[::-1], slabs.tissue[::-1], spacing_mm, (height, depth, width), 0)
     ends = (height, depth, width) if stack.plane == "coronal" else (height, width, depth)
-    points, tissue = slabs.points.swapaxes(0, 1), slabs.tissue.swapaxes(0, 1)
+    points, tissue = points.swapaxes(0, 1), slabs.tissue.swapaxes(0, 1)
     return _Head(points, tissue, (row_mm, slabs.step_mm, column_mm), ends, 1)
 
 
@@ -113,7 +117,10 @@ def _cut_ends(head: _Head) -> Iterator[str]:
 def _has_break(head: _Head, axis: int) -> bool:
     """Whether any two neighbouring sections through the brain have nothing in common."""
     points = head.points if axis == 0 else head.points[_heights(head, _LOWEST_BRAIN_MM)]
-    sections = np.moveaxis(points, axis, 0)[_inner(_shares(head, axis), _SURELY_BRAIN), :, ::2]
+    shares = _shares(head, axis)
+    brain, whole, skull = _inner(shares, _SURELY_BRAIN), _inner(shares, _EDGE), round(_SKULL_MM / head.spacing_mm[axis])
+    start, stop = max(brain.start, whole.start + skull), min(brain.stop, whole.stop - (skull if axis else 0))
+    sections = np.moveaxis(points, axis, 0)[start : max(start, stop), :, ::2]
     if len(sections) < 2:
         return True
     values = sections.reshape(len(sections), -1).astype(np.float64)

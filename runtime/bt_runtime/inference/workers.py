@@ -1,6 +1,8 @@
 """An engine and the threads that feed it."""
 
+import ctypes
 import os
+import weakref
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -19,6 +21,7 @@ from bt_runtime.scans import Series, Spread
 from bt_runtime.support import ordered_map
 
 _BATCHES_A_CHUNK = 4  # what a thread takes at a time: each hand-over costs the others the interpreter lock
+_ALIVE: "weakref.WeakSet[Workers]" = weakref.WeakSet()
 
 
 class Workers:
@@ -33,6 +36,7 @@ class Workers:
         self._batch_size = min(most, -(-batch_size // self.engine.streams)) if batch_size else most  # of one call
         self._pool = ThreadPoolExecutor(settings.threads, "bt-edge")
         self._spread: Spread = self._pool.map if settings.threads > 1 else map
+        _ALIVE.add(self)
 
     def answer(self, series: Iterable[Series], masks: Path | None) -> Iterator[Result]:
         """A result for each series, in order."""
@@ -60,3 +64,13 @@ class Workers:
     def close(self) -> None:
         """Waits for the work that has begun."""
         self._pool.shutdown()
+
+
+def _abandon_engines() -> None:
+    """Freeing a parent's engine would wait for threads that the child doesn't have, so it never is, even at exit."""
+    for workers in _ALIVE:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(workers))
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_abandon_engines)
