@@ -1,5 +1,7 @@
 import ast
+import inspect
 import sys
+from importlib import import_module
 
 import pytest
 
@@ -28,3 +30,28 @@ def test_the_lean_packages_import_nothing_else(package):
         allowed = MAY_IMPORT[package] | OPTIONAL.get(path.relative_to(ROOT / package).as_posix(), set())
         allowed |= OPTIONAL.get(path.parent.name, set())
         assert {name.partition(".")[0] for name in names} <= allowed, path
+
+
+STAGES = ("cli", "decision", "engines", "model", "preprocess", "scans", "support")
+PUBLIC = ["bt_runtime", *(f"bt_runtime.{name}" for name in (*STAGES, "errors", "filters", "fit", "phantom"))]
+
+
+@pytest.mark.parametrize("folder", ["export", "benchmarks", "devices"])
+def test_other_packages_use_only_the_runtimes_public_names(folder):
+    for path in (ROOT / folder).rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.ImportFrom) and node.module.startswith("bt_runtime"):
+                assert node.module in PUBLIC, path
+                names = {alias.name for alias in node.names} - {"__version__"}
+                assert names <= set(getattr(import_module(node.module), "__all__", names)), path
+
+
+@pytest.mark.parametrize("name", PUBLIC)
+def test_every_public_class_and_function_is_documented(name):
+    module = import_module(name)
+    own = [key for key, value in vars(module).items() if getattr(value, "__module__", None) == name and key[0] != "_"]
+    values = [getattr(module, key) for key in getattr(module, "__all__", own)]
+    sources = [inspect.getsource(one) for one in values if inspect.isfunction(one) or inspect.isclass(one)]
+    definitions = [ast.parse(source).body[0] for source in sources]
+    assert definitions
+    assert [one.name for one in definitions if not ast.get_docstring(one)] == []

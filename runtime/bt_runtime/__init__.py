@@ -7,7 +7,7 @@ from bt_runtime.errors import BtError, EngineError, ModelError
 from bt_runtime.reasons import ReasonCode
 from bt_runtime.support import silence_engines
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "BtError",
     "Classifier",

@@ -29,16 +29,19 @@ def adaptive_median(image: Grey) -> Grey:
 
 
 def canny(image: Grey) -> Grey:
+    """Edges, with thresholds that follow the strongest gradient."""
     dx, dy = cv2.spatialGradient(cv2.GaussianBlur(image, (0, 0), 2**0.5), borderType=cv2.BORDER_REPLICATE)
     largest = float(cv2.magnitude(dx.astype(np.float32), dy.astype(np.float32)).max())
     return cv2.Canny(dx, dy, _CANNY_SHARES[0] * largest, _CANNY_SHARES[1] * largest, L2gradient=True)
 
 
 def smooth(image: Grey) -> Grey:
+    """A Gaussian blur of one pixel."""
     return cv2.GaussianBlur(image, (0, 0), 1)
 
 
 def sharpen(image: Grey) -> Grey:
+    """An unsharp mask."""
     return cv2.addWeighted(image, 1.8, smooth(image), -0.8, 0)
 
 

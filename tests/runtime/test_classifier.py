@@ -82,7 +82,8 @@ def new():
 
 classifier = new()
 expected = answers(classifier)
-for work in (lambda: answers(classifier), lambda: answers(new()), lambda: classifier.close() or expected, lambda: expected):
+uses = [lambda: answers(classifier), lambda: answers(new()), lambda: classifier.close() or expected, lambda: expected]
+for work in uses:
     if (child := os.fork()) == 0:
         signal.alarm(30)
         sys.exit(work() != expected)

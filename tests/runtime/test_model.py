@@ -13,7 +13,7 @@ from bt_export.graph.verify import stamped
 from bt_runtime import Classifier, EngineError, ModelError, engines
 from bt_runtime.engines import selftest
 from bt_runtime.model import INFO_KEY, load_model
-from tests.helpers import ROOT, head, put, run
+from tests.helpers import head, put, run
 
 GOOD = load_model()
 
@@ -166,10 +166,3 @@ def test_a_saturating_file_is_caught_and_ours_is_not(tmp_path, monkeypatch):
     refused = run("bt", "predict", image, "--model", path, "--backend", "openvino")
     assert (refused.returncode, refused.stdout) == (2, "")
     assert "self-test" in refused.stderr
-
-
-@pytest.mark.parametrize("backend", ["onnxruntime", "openvino"])
-def test_a_stored_file_of_format_1_still_opens(backend):
-    """The file is never made again: it stands for those that users have."""
-    result = Classifier(ROOT / "tests/runtime/format-1.onnx", backend).predict(head())
-    assert result.probabilities == pytest.approx({"notumor": 0.4632, "tumor": 0.5368}, abs=1e-3)

@@ -19,7 +19,22 @@ from bt_runtime.errors import BtError
 from bt_runtime.serve.config import Config
 from bt_runtime.serve.spool import Spool, digest
 from bt_runtime.serve.worker import MAX_ATTEMPTS, Worker
-from tests.helpers import ROOT, SERIES_UID, deep, dicom_bytes, encoded, head, mr_slice, put, run, stack, write_series
+from tests.helpers import (
+    ROOT,
+    SERIES_UID,
+    as_datasets,
+    deep,
+    dicom_bytes,
+    encoded,
+    head,
+    mr_slice,
+    put,
+    run,
+    stack,
+    whole_head,
+    write_datasets,
+    write_series,
+)
 from tests.runtime.test_dicom import compress
 from tests.serve.peers import fetch, free_port, is_open, records, tool, until
 
@@ -148,6 +163,27 @@ def test_sending_waits_for_the_pacs_under_the_same_uids_and_only_then_deletes(se
     until(lambda: len(archive.reports()) == 2)
     (result,) = records(spool)[0]["results"]
     assert (result["status"], "6 earlier files are gone" in result["reason"]) == ("uncertain", True)
+
+
+def test_two_patients_under_one_series_uid_get_their_own_reports_and_one_slice_clears_nobody(serve, pacs, tmp_path):
+    archive, clear, ill = pacs(), whole_head(), whole_head(30)
+    exams = {
+        "A": as_datasets(clear, PatientID="A", StudyInstanceUID="1.2.1"),
+        "B": as_datasets(ill, PatientID="B", StudyInstanceUID="1.2.2"),
+        "C": as_datasets(clear, PatientID="C", StudyInstanceUID="1.2.3")[16:17],
+    }
+    service = serve(*node(tmp_path / "spool", "--send-to", archive.address, quiet=2))
+    service.store(*(write_datasets(tmp_path / name, datasets) for name, datasets in exams.items()))
+    until(lambda: len(archive.reports()) == 3)
+    results = records(tmp_path / "spool")[0]["results"]
+    assert {one["study_uid"]: (one["status"], one["label"]) for one in results} == {
+        "1.2.1": ("ok", "notumor"),
+        "1.2.2": ("ok", "meningioma"),
+        "1.2.3": ("uncertain", "notumor"),
+    }
+    filed = {(one.PatientID, one.StudyInstanceUID, "SCOORD" in str(one)) for one in archive.reports()}
+    assert filed == {("A", "1.2.1", False), ("B", "1.2.2", True), ("C", "1.2.3", False)}
+    assert len({one.SeriesInstanceUID for one in archive.reports()}) == 3
 
 
 def test_the_log_says_why_the_pacs_takes_nothing(serve, pacs, tmp_path):

@@ -3,11 +3,22 @@ from dataclasses import replace
 from datetime import datetime
 
 import highdicom
+import numpy as np
 import pydicom
 import pytest
 
 from bt_runtime.serve.reports import NOTICE, Edition, documents
-from tests.helpers import SAGITTAL, dicom_bytes, enhanced, put, stack, write_series
+from tests.helpers import (
+    SAGITTAL,
+    as_datasets,
+    dicom_bytes,
+    enhanced,
+    put,
+    stack,
+    whole_head,
+    write_datasets,
+    write_series,
+)
 from tests.serve.peers import tool
 
 EDITION = Edition("key 0", "content", 1, datetime(2026, 1, 2), "int8 abc", ())
@@ -65,3 +76,17 @@ def test_misspelled_tags_and_long_class_names_break_nothing_and_uids_are_stable(
         a.SOPInstanceUID == b.SOPInstanceUID != c.SOPInstanceUID for a, b, c in zip(first, again, later, strict=True)
     )
     assert b"male" in dicom_bytes(first[0])
+
+
+@pytest.mark.parametrize("axes", [(2, 0, 1), (2, 1, 0), (0, 2, 1)])
+def test_a_series_that_was_cut_again_is_reported_on_a_stored_slice_through_its_lesion(classifier, tmp_path, axes):
+    image = whole_head(30, 1.5, 160).as_reoriented(np.column_stack([axes, (1, -1, -1)]))
+    datasets = as_datasets(image)
+    _, paths = written(classifier, write_datasets(tmp_path / "scan", datasets))
+    (group,) = highdicom.sr.srread(paths[0]).content.get_planar_roi_measurement_groups()
+    instance = group.roi.ContentSequence[0].ReferencedSOPSequence[0].ReferencedSOPInstanceUID
+    x0, y0, x1, y1 = group.roi.value[[0, 2]].ravel().round().astype(int)
+    boxed = next(one for one in datasets if one.SOPInstanceUID == instance).pixel_array[y0:y1, x0:x1]
+    assert (boxed == 16 * 200).mean() > 0.55
+    assert (boxed == 16 * 200).sum() * 1.5 * 1.375 == pytest.approx(np.pi * 15**2, rel=0.2)
+    assert len(paths) == 4

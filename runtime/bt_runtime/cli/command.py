@@ -20,6 +20,7 @@ WRONG_CALL, _UNEXPECTED, _CLOSED_PIPE = 2, 3, 141
 
 
 def new_parser(name: str, description: str, example: str) -> argparse.ArgumentParser:
+    """A parser with `--version`, whose help ends in an example."""
     parser = argparse.ArgumentParser(name, description=description, epilog=f"example: {example}", allow_abbrev=False)
     parser.add_argument("--version", action="version", version=f"bt-edge {__version__}")
     return parser
@@ -28,6 +29,7 @@ def new_parser(name: str, description: str, example: str) -> argparse.ArgumentPa
 def add_command(
     commands: Any, name: str, description: str, example: str, run: Callable[[argparse.Namespace], int]
 ) -> argparse.ArgumentParser:
+    """A subcommand that `run_command` will call `run` for."""
     parser: argparse.ArgumentParser = commands.add_parser(
         name, help=description, description=description, epilog=f"example: {example}", allow_abbrev=False
     )
@@ -90,16 +92,19 @@ def text_output(path: Path | None) -> Iterator[IO[str]]:
 
 
 def say(message: str) -> None:
+    """One line on standard error."""
     print(printable(f"bt: {message}"), file=sys.stderr)
 
 
 def positive(text: str) -> int:
+    """An argument type: a whole number from 1."""
     if not text.strip().isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"found {text!r}; expected a whole number from 1")
     return int(text)
 
 
 def add_engine_arguments(parser: argparse.ArgumentParser, threads: bool = True) -> None:
+    """`--threads`, `--device` and `--mode`."""
     if threads:
         parser.add_argument("--threads", type=positive, metavar="N", help="default: the usable cores, up to 8")
     parser.add_argument("--device", help="for OpenVINO: CPU, GPU or NPU; for TensorRT: the GPU's number")

@@ -11,8 +11,8 @@ from bt_runtime.cohort.run import Unit
 from bt_runtime.decision import AnyResult
 from bt_runtime.errors import BtError
 from bt_runtime.model import Model
-from bt_runtime.reports.tables import json_line
 from bt_runtime.reasons import ReasonCode
+from bt_runtime.reports.tables import json_line
 from bt_runtime.scans import Series
 from bt_runtime.support import atomic_write
 

@@ -13,6 +13,8 @@ Mode = Literal["throughput", "latency"]
 
 @dataclass(frozen=True)
 class Settings:
+    """How an engine is to run a model."""
+
     threads: int
     mode: Mode = "throughput"  # one call on each core, or all cores on each call
     device: str | None = None
@@ -20,6 +22,8 @@ class Settings:
 
 
 class Engine(Protocol):
+    """A model's slice part, loaded on one library and device."""
+
     description: str  # the library, its version and the device
     streams: int  # how many calls it works on at once
     batch_size: int  # the most that one call should hold

@@ -44,6 +44,7 @@ def choose_engine(backend: str, model: Model, settings: Settings) -> tuple[str, 
 
 
 def check_precision(name: str, model: Model) -> None:
+    """Raises `UnavailableError` unless the named engine runs the model's precision."""
     if model.info.precision not in (known := ENGINES[name].precisions):
         raise UnavailableError(
             f"{name} can't run {model.info.name} in {model.info.precision}; it runs {', '.join(known)}"
