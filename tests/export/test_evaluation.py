@@ -1,11 +1,11 @@
 import csv
 import json
-from html.parser import HTMLParser
 
 import cv2
 import numpy as np
 import onnx
 import pytest
+from scipy import stats
 from sklearn import metrics as reference
 
 from bt_export.cli.main import main
@@ -19,9 +19,12 @@ from bt_export.evaluation.tail import Tail
 from bt_export.fuse import fitted_images
 from bt_export.graph.export import export
 from bt_runtime import Classifier
-from bt_runtime.model import ModelInfo, load_model
+from bt_runtime.decision import answer
+from bt_runtime.model import ModelInfo, Thresholds, load_model
+from tests.export.reports import evaluated
 from tests.export.toys import CLASSES, TINY, toy
 from tests.helpers import encoded, head, put, stack, write_series
+from tests.toy_model import toy_path
 
 
 def test_the_mica_papers_own_numbers():
@@ -43,6 +46,37 @@ def test_copies_in_a_group_do_not_narrow_the_interval():
     )
 
 
+@pytest.mark.parametrize(("hits", "count"), [(8, 8), (0, 8), (1, 1), (42, 43), (30, 60)])
+def test_an_interval_stays_near_the_exact_one_at_the_ends_too(hits, count):
+    exact = stats.binomtest(hits, count).proportion_ci(method="exact")
+    found = Bootstrap(np.arange(count)).share(np.arange(count) < hits)
+    assert found["bootstrap"] == pytest.approx(exact, abs=0.001 if hits in (0, count) else 0.015)
+
+
+def test_an_interval_holds_the_truth_with_few_groups():
+    """Each patient is right in all their slices or in none."""
+    bootstrap = Bootstrap(np.arange(8).repeat(20))
+    limits = [bootstrap.share((np.arange(8) < right).repeat(20))["bootstrap"] for right in range(9)]
+    for truth in (0.5, 0.8, 0.9, 0.97):
+        holds = [low <= truth <= high for low, high in limits]
+        assert stats.binom.pmf(range(9), 8, truth) @ holds >= 0.95
+
+
+def test_no_perfect_score_gets_an_interval_without_width():
+    info, truth = ModelInfo("m", CLASSES, "notumor", 64, "softmax", "fp32"), np.eye(3, dtype=bool)[[0, 1, 2] * 3]
+    found = metrics.by_class(metrics.Answers(info, truth * 1.0, np.ones(9, bool), truth), Bootstrap(np.arange(9)))
+    for figures in (*found["classes"].values(), found["macro"]):
+        assert {(one["value"], one["bootstrap"][0] < 0.9) for one in figures.values()} == {(1, True)}
+
+
+def test_presence_is_decided_before_the_type():
+    info = ModelInfo("m", CLASSES, "notumor", 64, "softmax", "fp32", Thresholds(0.5, 0.5))
+    split = answer(info, [0.25, 0.35, 0.4])
+    answers = metrics.Answers.of(info, [split] * 3, np.eye(3, dtype=bool))
+    assert (split.label, answers.right.tolist()) == ("tumor", [False, True, False])
+    assert answers.label_is_true.tolist() == [True, True, False]
+
+
 def test_friedman_and_nemenyi():
     found = friedman("abc", np.tile([0.9, 0.8, 0.7], (10, 1)))
     assert found["chi_square"] == pytest.approx(20)
@@ -55,7 +89,8 @@ def test_measures_are_scikit_learns():
     rng = np.random.default_rng(0)
     truth = rng.integers(3, size=300)
     probabilities = rng.dirichlet(np.ones(3), 300) * 0.7 + np.eye(3)[truth] * 0.3
-    info, said = ModelInfo("m", CLASSES, "notumor", 64, "softmax", "fp32"), probabilities.argmax(axis=1)
+    info = ModelInfo("m", CLASSES, "notumor", 64, "softmax", "fp32")
+    said = np.where(probabilities[:, 2] > 0.5, 2, probabilities[:, :2].argmax(axis=1))
     answers = metrics.Answers(info, probabilities, np.ones(300, bool), np.eye(3, dtype=bool)[truth])
     found = metrics.by_class(answers, Bootstrap(np.arange(300) // 3))
     expected = dict(
@@ -97,31 +132,12 @@ def test_damage_grows_with_its_level(name):
     assert 0.001 < errors[0] < errors[1] < errors[2]
 
 
-class Page(HTMLParser):
-    def __init__(self, text):
-        super().__init__()
-        self.tags, self.text, self.sources = set(), "", []
-        self.feed(text[text.index("<body>") :])
-
-    def handle_starttag(self, tag, attributes):
-        self.tags.add(tag)
-        self.sources += [value for name, value in attributes if name == "src"]
-
-    def handle_data(self, data):
-        self.text += data
-
-
 @pytest.fixture(scope="module")
 def models(trained, tmp_path_factory):
     folder = tmp_path_factory.mktemp("models")
     for name in ("softmax", "knn"):
         export(trained, folder / f"<i>{name}.onnx", [name])
     return sorted(map(str, folder.iterdir()))
-
-
-def evaluated(models, data, output, *more):
-    assert main(["evaluate", *models, "--data", str(data), "--output", str(output), *more]) == 0
-    return json.loads((output / "report.json").read_text()), Page((output / "report.html").read_text())
 
 
 def test_a_full_report_on_unseen_data(models, tmp_path):
@@ -164,9 +180,9 @@ def test_overlap_is_said_first(models, tmp_path, capsys):
 
 def test_series_of_one_class_unknown_labels_and_unreadable_files(tmp_path, capsys):
     write_series(tmp_path / "in/yes/a", stack())
-    report, _ = evaluated(["edge"], tmp_path / "in", tmp_path / "out", "--quick")
-    assert (report["data"]["cases"], report["models"]["edge"]["lesion"]["recall"]["value"]) == (1, 1)
-    arguments = ["evaluate", "edge", "--data", str(tmp_path / "in"), "--output", str(tmp_path / "out")]
+    report, _ = evaluated([toy_path()], tmp_path / "in", tmp_path / "out", "--quick")
+    assert (report["data"]["cases"], report["models"][str(toy_path())]["lesion"]["recall"]["value"]) == (1, 1)
+    arguments = ["evaluate", str(toy_path()), "--data", str(tmp_path / "in"), "--output", str(tmp_path / "out")]
     for path, said in (("in/yes/bad.png", "can't be read"), ("in/stroke/a.png", "no class for the labels ['stroke']")):
         put(tmp_path / path, b"")
         assert main(arguments) == 2

@@ -22,6 +22,7 @@ from tqdm import tqdm
 
 from bt_export.evaluation.metrics import Answers
 from bt_export.evaluation.robustness import DAMAGES
+from bt_export.evaluation.slices import PICTURE_SIDE, Square
 from bt_runtime.support import printable
 
 P = ParamSpec("P")
@@ -63,6 +64,7 @@ def _name(text: str) -> str:
 
 @_chart
 def curves(answers: Answers) -> Figure:
+    """ROC, precision and recall, reliability, and accuracy against coverage."""
     figure, (roc, precision, reliability, coverage) = _panels(
         [
             ("ROC", "1 - specificity", "recall"),
@@ -71,34 +73,43 @@ def curves(answers: Answers) -> Figure:
             ("Accuracy against coverage", "share answered, surest first", "accuracy"),
         ]
     )
-    for index, name in enumerate(answers.info.classes):
-        truth, score = answers.allowed[answers.typed, index], answers.probabilities[answers.typed, index]
+    questions = {name: answers.question(index) for index, name in enumerate(answers.info.classes)}
+    if answers.info.background:
+        questions["any tumour"] = answers.tumour
+    for index, (name, question) in enumerate(questions.items()):
+        truth, score = question.truth[question.among], question.score[question.among]
         if 0 < truth.sum() < len(truth):
             roc.plot(*roc_curve(truth, score)[:2], color=f"C{index}", label=_name(name))
             precision.plot(*precision_recall_curve(truth, score)[1::-1], color=f"C{index}")
             roc.legend(loc="lower right")
+    if not roc.lines:
+        for panel in (roc, precision):
+            panel.text(0.5, 0.5, "needs cases of two classes", ha="center", color="grey")
     counts, confidences, hits = (bins := answers.reliability().sum(axis=0))[bins[:, 0] > 0].T
     reliability.plot((0, 1), (0, 1), ":", color="grey")
     reliability.scatter(confidences / counts, hits / counts, 8 + 200 * counts / max(counts.sum(), 1), clip_on=False)
     taken = np.arange(1, len(answers.right) + 1)
     coverage.plot(taken / len(taken), np.cumsum(answers.right[np.argsort(-answers.confidence, kind="stable")]) / taken)
     if answers.is_ok.any():
-        coverage.plot(answers.is_ok.mean(), answers.right[answers.is_ok].mean(), "o", label="the ok answers")
+        ok_accuracy = answers.label_is_true[answers.is_ok].mean()
+        coverage.plot(answers.is_ok.mean(), ok_accuracy, "o", label="the ok answers")
         coverage.legend(loc="lower left")
     return figure
 
 
 @_chart
 def training(history: Sequence[dict[str, float]]) -> Figure:
+    """The losses and the accuracy by epoch."""
     keys = ("training_loss", "validation_loss", "validation_accuracy")
     figure, panels = _panels([(key.replace("_", " ").capitalize(), "epoch", "") for key in keys])
     for panel, key in zip(panels, keys, strict=True):
-        panel.plot(range(1, len(history) + 1), [epoch[key] for epoch in history], ".-")
+        panel.plot(range(1, len(history) + 1), [epoch.get(key, np.nan) for epoch in history], ".-")
     return figure
 
 
 @_chart
 def robustness(tables: dict[str, list[dict[str, Any]]]) -> Figure:
+    """A line for each model, under each kind of damage."""
     measures = {"accuracy": "accuracy", "calibration_error": "calibration error", "ok_share": "share answered ok"}
     cells = [(key, damage) for key in measures for damage in DAMAGES]
     labels = [
@@ -127,11 +138,13 @@ def prepare_helper() -> None:
 
 
 def reduced(features: NDArray[Any]) -> NDArray[Any]:
+    """The principal components that `embeddings` starts from."""
     return np.asarray(PCA(min(30, *features.shape), random_state=0).fit_transform(features))
 
 
 @_chart
 def embeddings(features: NDArray[Any], labels: Sequence[str]) -> Figure:
+    """t-SNE and UMAP."""
     from umap import UMAP  # slow to import, as it compiles
 
     methods = {
@@ -149,7 +162,9 @@ def embeddings(features: NDArray[Any], labels: Sequence[str]) -> Figure:
     return figure
 
 
-def picture(grey: NDArray[np.uint8], box: Sequence[float] | None, heat: NDArray[Any] | None = None) -> str:
+def picture(square: Square, heat: NDArray[Any] | None = None) -> str:
+    """A slice with its labelled box, and with a heat map of `PICTURE_SIDE` pixels if one is given."""
+    grey, box = cv2.resize(square.grey, (PICTURE_SIDE, PICTURE_SIDE), interpolation=cv2.INTER_AREA), square.box
     colour = cv2.cvtColor(grey, cv2.COLOR_GRAY2BGR)
     if heat is not None:
         glow = cv2.applyColorMap((heat * 255).astype(np.uint8), cv2.COLORMAP_INFERNO)

@@ -1,6 +1,7 @@
-"""Grad-CAM++ with SmoothGrad, from the model file alone."""
+"""Where a model looked: its own mask, or else Grad-CAM++ with SmoothGrad from the model file alone."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import cv2
@@ -12,14 +13,20 @@ from sklearn.linear_model import RidgeClassifier
 from sklearn.preprocessing import StandardScaler
 from tqdm import tqdm
 
-from bt_export.evaluation.cases import Case
-from bt_export.evaluation.statistics import Bootstrap, estimate
+from bt_export.errors import ExportError
+from bt_export.evaluation import charts
+from bt_export.evaluation.outcomes import Outcome
+from bt_export.evaluation.slices import PICTURE_SIDE, Square
+from bt_export.evaluation.statistics import Bootstrap
 from bt_export.evaluation.tail import Tail
+from bt_runtime import Classifier
 from bt_runtime.engines import Outputs
-from bt_runtime.model import FEATURES, PROBABILITIES, Model
+from bt_runtime.model import FEATURES, PROBABILITIES, TUMOUR_MAP, Model
 
-SIDE = 192
 _COPIES, _NOISE_LEVELS = 6, 10
+_EXAMPLES = 6
+
+Heat = Callable[[NDArray[np.uint8], int], NDArray[np.float32]]  # from a model's input and a class
 
 
 class Explainer:
@@ -30,7 +37,9 @@ class Explainer:
         self.is_exact = model.info.head in ("softmax", "logistic")
         if self.is_exact:
             ends = (n for n in graph.graph.node if n.name.startswith("head/") and n.op_type in ("Softmax", "Sigmoid"))
-            self._tail, self._weights = Tail(graph, next(ends).input[0]), np.eye(len(model.info.classes))
+            if (end := next(ends, None)) is None:
+                raise ExportError("its head was not written by bt-export")
+            self._tail, self._weights = Tail(graph, end.input[0]), np.eye(len(model.info.classes))
         else:
             scaler, labels = StandardScaler().fit(sample[FEATURES]), sample[PROBABILITIES].argmax(axis=1)
             wanted = np.eye(len(model.info.classes))[labels]
@@ -38,12 +47,12 @@ class Explainer:
             self._tail, self._weights = Tail(graph, FEATURES), fitted.coef_ / scaler.scale_
 
     def heat(self, image: NDArray[np.uint8], label: int) -> NDArray[np.float32]:
-        """For one class against the mean of all, from 0 to 1, in `SIDE` pixels."""
+        """For one class against the mean of all, from 0 to 1, in `PICTURE_SIDE` pixels."""
         noise = np.random.default_rng(0).normal(0, _NOISE_LEVELS, (_COPIES, *image.shape))
         noise[0] = 0
         grids, ends = self._tail((image + noise).clip(0, 255).astype(np.uint8))
         score = (ends @ torch.tensor(self._weights[label] - self._weights.mean(axis=0)).float()).sum()
-        total = np.zeros((SIDE, SIDE), np.float32)
+        total = np.zeros((PICTURE_SIDE, PICTURE_SIDE), np.float32)
         for grid, gradient in zip(grids, torch.autograd.grad(score, grids), strict=True):
             values, slopes = grid[0].detach(), gradient[:: len(grid) // _COPIES]  # of several views, the unmoved one
             values = values - values.amin((1, 2), keepdim=True).clamp(max=0)  # the method expects a ReLU's output
@@ -54,16 +63,55 @@ class Explainer:
         return np.asarray((total - total.min()) / max(np.ptp(total), 1e-30))
 
 
-def against_boxes(explainer: Explainer, cases: Sequence[Case], labels: Sequence[int]) -> dict[str, Any]:
-    """How often the peak lies in the box, and what share of the heat; a box's area is what chance would score."""
-    hits, shares = [], []
-    for case, label in zip(tqdm(cases, "explaining", disable=None, leave=False), labels, strict=True):
-        heat, box = explainer.heat(case.model_input(explainer.info), label), case.fitted(SIDE)[1]
-        x0, y0, x1, y1 = np.multiply(box or (), SIDE).round().clip(0, SIDE).astype(int)
-        y, x = np.unravel_index(heat.argmax(), heat.shape)
-        hits.append(x0 <= x < x1 and y0 <= y < y1)
-        shares.append((heat[y0:y1, x0:x1].sum() / max(heat.sum(), 1e-30), (x1 - x0) * (y1 - y0) / SIDE**2, 1))
-    bootstrap = Bootstrap(np.array([case.group for case in cases]))
-    heat_sums, areas, counts = bootstrap.sums(np.array(shares)).T
-    peak = bootstrap.share(np.array(hits))
-    return {"peak_in_box": peak, "heat_in_box": estimate(heat_sums / counts), "box_area": estimate(areas / counts)}
+def explained(
+    model: Model, classifier: Classifier, sample: Outputs, shown: Sequence[tuple[Outcome, Square]]
+) -> tuple[dict[str, Any], list[tuple[str, str]]]:
+    """The scores on those with a box, and the first few as pictures with their classes."""
+    heat_of: Heat = partial(_mask, classifier)
+    record: dict[str, Any] = {"method": "mask", "exact": True}
+    if not model.info.has_mask:
+        try:
+            explainer = Explainer(model, sample)
+        except ExportError as error:
+            return {"missing": str(error)}, []
+        heat_of, record = explainer.heat, {"method": "grad-cam++", "exact": explainer.is_exact}
+
+    pictures: list[tuple[str, str]] = []
+    patients, scores = [], []
+    for outcome, square in tqdm(shown, "explaining", disable=None, leave=False):
+        if square.box is None and len(pictures) == _EXAMPLES:
+            continue
+        label = _true_class(outcome)
+        heat = heat_of(square.model_input(model.info), label)
+        if len(pictures) < _EXAMPLES:
+            pictures.append((charts.picture(square, heat), model.info.classes[label]))
+        if square.box:
+            patients.append(outcome.patient)
+            scores.append(_against_box(heat, square.box))
+    if scores:
+        bootstrap = Bootstrap(np.array(patients))
+        hits, shares, areas = np.array(scores).T
+        record["peak_in_box"] = bootstrap.share(hits == 1)
+        record["heat_in_box"] = bootstrap.mean(shares).estimate()
+        record["box_area"] = bootstrap.mean(areas).estimate()
+    return record, pictures
+
+
+def _mask(classifier: Classifier, image: NDArray[np.uint8], _label: int) -> NDArray[np.float32]:
+    """The answer is made from the mask, so no other map explains it better."""
+    values = classifier.run(image[None])[TUMOUR_MAP][0]
+    return np.asarray(cv2.resize(values, (PICTURE_SIDE, PICTURE_SIDE)).clip(0, 1), np.float32)
+
+
+def _true_class(outcome: Outcome) -> int:
+    """The likeliest of those that its label allows."""
+    probabilities = list((outcome.result.probabilities or dict.fromkeys(outcome.info.classes, 0.0)).values())
+    return int(np.where(outcome.allowed, probabilities, -1).argmax())
+
+
+def _against_box(heat: NDArray[np.float32], box: Sequence[float]) -> tuple[bool, float, float]:
+    """Whether the peak lies in the box, the share of the heat that does, and the box's area, which chance scores."""
+    x0, y0, x1, y1 = np.multiply(box, PICTURE_SIDE).round().clip(0, PICTURE_SIDE).astype(int)
+    y, x = np.unravel_index(heat.argmax(), heat.shape)
+    inside = heat[y0:y1, x0:x1]
+    return bool(x0 <= x < x1 and y0 <= y < y1), inside.sum() / max(heat.sum(), 1e-30), inside.size / heat.size

@@ -11,17 +11,16 @@ from numpy.typing import NDArray
 from skimage.metrics import mean_squared_error, structural_similarity
 
 from bt_export.errors import RecipeError
-from bt_export.evaluation.cases import Case
+from bt_export.evaluation.sample import SIDE, Sampled
 from bt_export.networks.base import enhancement_steps
 from bt_export.recipes.tables import Enhancement, Network
 from bt_runtime.filters import filtered
 from bt_runtime.model import ModelInfo
 
-_SIDE = 256
 Method = Callable[[NDArray[Any]], NDArray[Any]]
 
 
-def fidelity(cases: Sequence[Case], models: dict[str, ModelInfo]) -> list[dict[str, Any]]:
+def fidelity(sample: Sequence[Sampled], models: dict[str, ModelInfo]) -> list[dict[str, Any]]:
     """In grey levels from 0 to 255. PSNR is that of the mean squared error."""
     methods: dict[str, Method] = {
         "histogram equalisation": cv2.equalizeHist,
@@ -33,11 +32,11 @@ def fidelity(cases: Sequence[Case], models: dict[str, ModelInfo]) -> list[dict[s
         settings = Enhancement(**info.provenance.get("recipe", {}).get("enhancement", {}))
         try:
             if settings.steps or settings.filters:
-                steps = enhancement_steps(settings, Network(backbone="", size=_SIDE))
+                steps = enhancement_steps(settings, Network(backbone="", size=SIDE))
                 methods[f"the enhancement of {name}"] = partial(_enhanced, settings, steps)
         except RecipeError:
             rows.append({"method": f"the enhancement of {name}: its denoiser's file is not here"})
-    images = [case.fitted(_SIDE)[0] for case in cases]
+    images = [one.alone.grey for one in sample]
     for name, method in methods.items():
         pairs = [(image.astype(float), method(image).astype(float)) for image in images]
         mse = float(np.mean([mean_squared_error(*pair) for pair in pairs]))

@@ -8,15 +8,21 @@ import numpy as np
 from numpy.random import Generator
 from numpy.typing import NDArray
 from scipy import fft
+from skimage import data as photographs
 from tqdm import tqdm
 
-from bt_export.evaluation.cases import Case
 from bt_export.evaluation.metrics import Answers, overall
+from bt_export.evaluation.sample import SIDE, Sampled
 from bt_export.evaluation.statistics import Bootstrap
 from bt_export.training.augment.effects import Image, compressed, rician, smooth_noise
 from bt_runtime import Classifier
 
-SIDE = 256
+# Training sees only generated outliers, so all of scikit-image's pictures are of kinds that a model has not seen.
+_NOT_MR = (
+    "astronaut brick camera cell checkerboard chelsea clock coffee coins colorwheel grass gravel horse "
+    "hubble_deep_field immunohistochemistry logo microaneurysms moon page retina rocket text"
+)
+_SPIKES, _MOVED = 5, 0.02
 
 
 def _moved(rng: Generator, image: Image, pixels: float) -> Image:
@@ -42,11 +48,11 @@ DAMAGES: dict[str, tuple[str, tuple[float, ...], Callable[[Generator, Image, flo
 
 
 def robustness(
-    cases: Sequence[Case], classifiers: Sequence[Classifier], allowed: Sequence[NDArray[np.bool_]]
+    sample: Sequence[Sampled], classifiers: Sequence[Classifier], allowed: Sequence[NDArray[np.bool_]]
 ) -> list[list[dict[str, Any]]]:
     """For each model, a row for the undamaged slices, and one for each damage and level."""
-    clean = [case.fitted(SIDE)[0] / np.float32(255) for case in cases]
-    bootstrap = Bootstrap(np.array([case.group for case in cases]))
+    clean = [one.alone.grey / np.float32(255) for one in sample]
+    bootstrap = Bootstrap(np.array([one.case.patient for one in sample]))
     conditions = [("none", 0.0), *((name, level) for name, (_, levels, _) in DAMAGES.items() for level in levels)]
     tables: list[list[dict[str, Any]]] = [[] for _ in classifiers]
     for name, level in tqdm(conditions, "robustness", disable=None, leave=False):
@@ -56,3 +62,29 @@ def robustness(
             answers = Answers.of(classifier.info, list(classifier.predict_many(images)), labels)
             table.append({"damage": name, "level": level} | overall(answers, bootstrap))
     return tables
+
+
+def moved_by_spikes(sample: Sequence[Sampled], classifier: Classifier) -> dict[str, Any]:
+    """The share of slices in which a probability moves over 0.02 when five pixels are made very bright."""
+    rng, moved = np.random.default_rng(0), []
+    for one in sample:
+        clean = one.alone.grey.astype(np.uint16) * 16
+        spiked = clean.copy()
+        spiked.flat[rng.integers(spiked.size, size=_SPIKES)] = np.iinfo(np.uint16).max
+        before, after = (result.probabilities or {} for result in classifier.predict_many([clean, spiked]))
+        moved.append(any(abs(before.get(name, 0) - after.get(name, 0)) > _MOVED for name in classifier.info.classes))
+    return Bootstrap(np.array([one.case.patient for one in sample])).share(np.array(moved))
+
+
+def on_photographs(classifier: Classifier) -> dict[str, Any]:
+    """The shares answered `ok` and `rejected` among pictures that are not MR: each whole, and its four quarters."""
+    names, statuses = [], []
+    for name in _NOT_MR.split():
+        whole = getattr(photographs, name)()
+        whole = whole * np.uint8(255) if whole.dtype == bool else whole
+        quarters = [part for half in np.array_split(whole, 2) for part in np.array_split(half, 2, axis=1)]
+        for result in classifier.predict_many([whole, *quarters]):
+            names.append(name)
+            statuses.append(result.status)
+    bootstrap = Bootstrap(np.array(names))
+    return {status: bootstrap.share(np.array(statuses) == status) for status in ("ok", "rejected")}
