@@ -2,14 +2,15 @@
 
 import hashlib
 import os
-from typing import IO
-
-from pydicom.uid import MediaStorageDirectoryStorage
+from functools import lru_cache
+from typing import IO, NamedTuple
 
 from bt_runtime.errors import ScanError
-from bt_runtime.scans.dicom_kinds import protocol, sop_class, traits, why_not_a_slice, why_not_head_mr
-from bt_runtime.scans.dicom_pixels import Encoding, brightness, encoding_of
-from bt_runtime.scans.dicom_tags import Tags, read_header
+from bt_runtime.scans.dicom_anatomy import why_not_head
+from bt_runtime.scans.dicom_header import read_header
+from bt_runtime.scans.dicom_kinds import protocol, sop_class, traits, why_not_anatomical, why_not_mr
+from bt_runtime.scans.dicom_pixels import Encoding, PixelFormat, brightness, encoding_of, pixel_format
+from bt_runtime.scans.dicom_tags import Item, Tags
 from bt_runtime.scans.files import File
 from bt_runtime.scans.frames import Frame, Grid, Identity
 from bt_runtime.scans.geometry import dot, orient
@@ -17,41 +18,67 @@ from bt_runtime.scans.refusal import Refusal, unreadable
 
 _SALT = os.urandom(16)
 _PATIENT = ("PatientID", "IssuerOfPatientID", "PatientName", "PatientBirthDate")
+_DIRECTORY_CLASS = "1.2.840.10008.1.3.10"
+_OF_ONE_SLICE = (
+    *("SOPInstanceUID", "InstanceNumber", "AcquisitionNumber", "ImagePositionPatient"),
+    *("RescaleSlope", "RescaleIntercept"),
+    *("SharedFunctionalGroupsSequence", "PerFrameFunctionalGroupsSequence", "DirectoryRecordSequence"),
+)
+
+
+class _Shared(NamedTuple):
+    """What the slices of a series mostly have in common. It is worked out once, and they share its records."""
+
+    is_index: bool
+    identity: Identity
+    protocol: tuple[str, ...]
+    traits: tuple[tuple[str, str], ...]
+    grid: Grid
+    not_head_mr: Refusal | None
+    not_anatomical: Refusal | None
+    pixel_format: PixelFormat
 
 
 def describe(file: File, stream: IO[bytes], size: int) -> list[Frame]:
     """Nothing for an index of other files. Raises if not even the file's series can be told."""
     header = read_header(stream)
     tags = header.tags
-    if sop_class(tags) == MediaStorageDirectoryStorage:
+    for groups in tags.items("SharedFunctionalGroupsSequence"):
+        tags = tags.with_groups(groups)
+    shared = _shared(tags.without(_OF_ONE_SLICE))
+    if shared.is_index:
         return []
-    for shared in tags.values("SharedFunctionalGroupsSequence"):
-        tags = tags.with_groups(shared)
     # With neither, the file may have been cut off within the very tag that seems to reject it.
-    if (header.pixels or tags.text("SeriesInstanceUID")) and (refusal := why_not_head_mr(tags)):
-        return [_frame(file, tags, refusal)]
-    per_frame = tags.values("PerFrameFunctionalGroupsSequence")
+    if shared.not_head_mr and (header.pixels or shared.identity.series_uid):
+        return [_frame(file, tags, shared, shared.not_head_mr)]
+    per_frame = tags.items("PerFrameFunctionalGroupsSequence")
     try:
-        encoding = encoding_of(header, size)
+        encoding = encoding_of(header, shared.pixel_format, size)
         if per_frame and len(per_frame) != encoding.frames:
             raise ScanError(f"the file holds {encoding.frames} frames but describes {len(per_frame)}; it is damaged")
     except ScanError as error:
-        if not tags.integer("Rows"):  # cut off early: its series UID can't be trusted
+        if not shared.grid.shape[0]:  # cut off early: its series UID can't be trusted
             raise
-        return [_frame(file, tags, unreadable(str(error)))]
+        is_rejected = shared.not_anatomical and header.pixels  # such as a map in colour, which is not read anyway
+        return [_frame(file, tags, shared, shared.not_anatomical if is_rejected else unreadable(str(error)))]
 
+    if not per_frame:
+        frame = _frame(file, tags, shared, shared.not_anatomical, encoding)
+        if encoding.frames == 1:
+            return [frame]
+        return [frame._replace(in_file=index, origin_mm=None, position_mm=None) for index in range(encoding.frames)]
     frames = []
-    for index in range(encoding.frames):
-        own = tags.with_groups(per_frame[index]) if per_frame else tags
-        frame = _frame(file, own, why_not_a_slice(own), encoding, index if encoding.frames > 1 else None)
-        has_own_position = per_frame or encoding.frames == 1
-        frames.append(frame if has_own_position else frame._replace(origin_mm=None, position_mm=None))
+    for index, groups in enumerate(per_frame):
+        own = tags.with_groups(groups)
+        shared = _shared(own.without(_OF_ONE_SLICE))
+        refusal = shared.not_head_mr or shared.not_anatomical
+        frames.append(_frame(file, own, shared, refusal, encoding, index if encoding.frames > 1 else None))
     return frames
 
 
 def identity_of(tags: Tags) -> Identity:
     """The patient's tags are hashed as they are stored, and never decoded."""
-    patient = b"\\".join(tags.raw(keyword).strip(b"\0 ^") for keyword in _PATIENT)
+    patient = b"\\".join(tags.raw(keyword).strip(b"\0 ^=") for keyword in _PATIENT)
     return Identity(
         hashlib.blake2b(patient, digest_size=16, key=_SALT).digest(),
         tags.text("StudyInstanceUID") or None,
@@ -59,25 +86,45 @@ def identity_of(tags: Tags) -> Identity:
     )
 
 
+@lru_cache(maxsize=64)
+def _shared(elements: Item) -> _Shared:
+    tags = Tags(dict(elements))
+    return _Shared(
+        is_index=sop_class(tags) == _DIRECTORY_CLASS,
+        identity=identity_of(tags),
+        protocol=protocol(tags),
+        traits=traits(tags),
+        grid=_grid(tags),
+        not_head_mr=why_not_mr(tags) or why_not_head(tags),
+        not_anatomical=why_not_anatomical(tags),
+        pixel_format=pixel_format(tags),
+    )
+
+
 def _frame(
-    file: File, tags: Tags, refusal: Refusal | None, encoding: Encoding | None = None, index: int | None = None
+    file: File,
+    tags: Tags,
+    shared: _Shared,
+    refusal: Refusal | None,
+    encoding: Encoding | None = None,
+    index: int | None = None,
 ) -> Frame:
-    grid, origin_mm = _grid(tags), tags.numbers("ImagePositionPatient", 3)
+    plane, origin_mm = shared.grid.plane, tags.numbers("ImagePositionPatient", 3)
     return Frame(
         file=file,
         in_file=index,
-        identity=identity_of(tags),
+        identity=shared.identity,
         instance_uid=tags.text("SOPInstanceUID") or None,
         number=tags.integer("InstanceNumber"),
         acquisition=tags.integer("AcquisitionNumber"),
-        protocol=protocol(tags),
-        traits=traits(tags),
-        grid=grid,
+        protocol=shared.protocol,
+        traits=shared.traits,
+        grid=shared.grid,
         origin_mm=origin_mm,
-        position_mm=dot(origin_mm, grid.plane.normal) if origin_mm and grid.plane else None,
+        position_mm=dot(origin_mm, plane.normal) if origin_mm and plane else None,
         refusal=refusal,
         encoding=None if refusal else encoding,
-        brightness=brightness(tags),
+        brightness=brightness(tags, shared.pixel_format),
     )
 
 

@@ -4,14 +4,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from pydicom.pixels.decoders.base import get_decoder
-from pydicom.uid import UID, DeflatedExplicitVRLittleEndian, ExplicitVRBigEndian, UncompressedTransferSyntaxes
 
 from bt_runtime.errors import ScanError, first_line
-from bt_runtime.scans import codec, limits
-from bt_runtime.scans.dicom_tags import Header, PixelElement, Tags, pixel_bytes
+from bt_runtime.scans import codec, limits, syntaxes
+from bt_runtime.scans.dicom_header import Header, PixelElement, inflated
+from bt_runtime.scans.dicom_tags import Tags
 from bt_runtime.scans.files import File
 from bt_runtime.scans.volume import as_grey
+
+_END_OF_FRAGMENTS = b"\xfe\xff\xdd\xe0"
+_CHANGED = "the file changed while its series was being read; try again"
 
 
 class Layout(NamedTuple):
@@ -26,12 +28,18 @@ class Layout(NamedTuple):
     pixel_representation: int
     planar_configuration: int
     photometric_interpretation: str
-    pixel_keyword: str
-    pixel_vr: str | None  # big-endian words hold bytes in swapped pairs
 
     @property
     def size_bytes(self) -> int:
+        """Of the decoded pixels."""
         return self.rows * self.columns * self.number_of_frames * self.samples_per_pixel * self.bits_allocated // 8
+
+
+class PixelFormat(NamedTuple):
+    """What the tags say of the pixels."""
+
+    layout: Layout
+    padding: tuple[bytes, ...]  # the bounds of the padding's values, as they are stored
 
 
 class Encoding(NamedTuple):
@@ -40,28 +48,24 @@ class Encoding(NamedTuple):
     syntax: str
     element: PixelElement
     layout: Layout
-    padding: tuple[bytes, ...]  # the bounds of the padding's values, as they are stored
+    padding: tuple[bytes, ...]
     is_inverted: bool
     file_bytes: int
     instance_uid: bytes
 
     @property
     def frames(self) -> int:
+        """How many the file holds."""
         return self.layout.number_of_frames
 
     @property
     def is_compressed(self) -> bool:
-        return self.syntax not in UncompressedTransferSyntaxes
+        """Whether a helper process has to decode it."""
+        return self.syntax not in syntaxes.PLAIN
 
 
-def encoding_of(header: Header, file_bytes: int) -> Encoding:
-    """Raises if the header already shows that the pixels can't be read."""
-    tags, element = header.tags, header.pixels
-    if element is None or element.length == 0:
-        raise ScanError("the file has no pixel data; it is truncated or damaged")
-    held_bytes = file_bytes - element.value_offset
-    if element.length and element.length > held_bytes and header.syntax != DeflatedExplicitVRLittleEndian:
-        raise ScanError(f"the file is truncated: it ends {held_bytes:,} bytes into its pixels")
+def pixel_format(tags: Tags) -> PixelFormat:
+    """As claimed: `encoding_of` checks it."""
     bits = tags.integer("BitsAllocated")
     layout = Layout(
         rows=tags.integer("Rows"),
@@ -73,15 +77,27 @@ def encoding_of(header: Header, file_bytes: int) -> Encoding:
         pixel_representation=tags.integer("PixelRepresentation"),
         planar_configuration=tags.integer("PlanarConfiguration"),
         photometric_interpretation=tags.text("PhotometricInterpretation") or "MONOCHROME2",
-        pixel_keyword=element.keyword,
-        pixel_vr=element.vr,
     )
-    limits.check_pixels(layout.rows, layout.columns, layout.number_of_frames, layout.samples_per_pixel * bits // 8)
+    padding = tuple(filter(None, (tags.raw("PixelPaddingValue"), tags.raw("PixelPaddingRangeLimit"))))
+    return PixelFormat(layout, padding)
+
+
+def encoding_of(header: Header, claimed: PixelFormat, file_bytes: int) -> Encoding:
+    """Raises if the header already shows that the pixels can't be read."""
+    element, layout = header.pixels, claimed.layout
+    if element is None or element.length == 0:
+        raise ScanError("the file has no pixel data; it is truncated or damaged")
+    _check_syntax(header.syntax, element)
+    held_bytes = file_bytes - element.value_offset
+    if element.length and element.length > held_bytes and header.syntax != syntaxes.DEFLATED:
+        raise ScanError(f"the file is truncated: it ends {held_bytes:,} bytes into its pixels")
+    pixel_bytes = layout.samples_per_pixel * layout.bits_allocated // 8
+    limits.check_pixels(layout.rows, layout.columns, layout.number_of_frames, pixel_bytes)
     if layout.photometric_interpretation == "PALETTE COLOR":
         raise ScanError("the pixels are indices into a colour palette; export the series in grey")
-    padding = tuple(filter(None, (tags.raw("PixelPaddingValue"), tags.raw("PixelPaddingRangeLimit"))))
-    is_inverted = brightness(tags)[0] < 0
-    encoding = Encoding(header.syntax, element, layout, padding, is_inverted, file_bytes, tags.raw("SOPInstanceUID"))
+    is_inverted = brightness(header.tags, claimed)[0] < 0
+    instance_uid = header.tags.raw("SOPInstanceUID")
+    encoding = Encoding(header.syntax, element, layout, claimed.padding, is_inverted, file_bytes, instance_uid)
     if encoding.is_compressed:
         limits.check_packing(layout.size_bytes, file_bytes)
     else:
@@ -89,33 +105,82 @@ def encoding_of(header: Header, file_bytes: int) -> Encoding:
     return encoding
 
 
-def brightness(tags: Tags) -> tuple[float, float]:
+def brightness(tags: Tags, claimed: PixelFormat) -> tuple[float, float]:
     """The slope and the intercept that turn stored values into brightness."""
     (slope,) = tags.numbers("RescaleSlope", 1) or (1.0,)
     (intercept,) = tags.numbers("RescaleIntercept", 1) or (0.0,)
-    sign = -1 if tags.text("PhotometricInterpretation") == "MONOCHROME1" else 1
+    sign = -1 if claimed.layout.photometric_interpretation == "MONOCHROME1" else 1
     return sign * (slope or 1.0), sign * intercept
 
 
 def decode(file: File, encoding: Encoding) -> NDArray[Any]:
     """All the file's frames in grey, with the frame as the first axis, and their values as stored."""
-    stream, size = file.open()
-    with stream:
-        if size != encoding.file_bytes:
-            raise ScanError("the file changed while its series was being read; try again")
-        data = pixel_bytes(stream.read(size), encoding.syntax, encoding.element, encoding.instance_uid)
-    layout = encoding.layout
+    stored, layout, element = _stored(file, encoding), encoding.layout, encoding.element
+    options = layout._asdict() | {"pixel_keyword": element.keyword, "pixel_vr": element.vr}
     if encoding.is_compressed:
-        pixels = codec.decode(encoding.syntax, data, layout._asdict(), layout.size_bytes)
+        syntax = syntaxes.DECODED_AS.get(encoding.syntax, encoding.syntax)
+        pixels = codec.decode(syntax, bytes(stored), options, layout.size_bytes)
     else:
-        _check_length(layout, len(data))
-        try:
-            pixels = get_decoder(UID(encoding.syntax)).as_array(data, **layout._asdict())[0]
-        except (AttributeError, ValueError) as error:
-            raise ScanError(f"the pixels can't be decoded: {first_line(error)}") from error
+        _check_length(layout, len(stored))
+        pixels = _grey_words(stored, layout) if _is_grey_words(encoding) else _unpacked(stored, encoding, options)
     pixels = _without_padding(pixels.astype(pixels.dtype.newbyteorder("="), copy=False), encoding)
     frames = pixels.reshape(encoding.frames, layout.rows, layout.columns, layout.samples_per_pixel)
     return frames[..., 0] if layout.samples_per_pixel == 1 else np.array([as_grey(frame) for frame in frames])
+
+
+def _check_syntax(syntax: str, element: PixelElement) -> None:
+    if syntax not in syntaxes.DECODED:
+        from pydicom.uid import UID  # slow to load
+
+        name = UID(syntax).name[:80]
+        raise ScanError(f"its transfer syntax, {name}, is not read; export it uncompressed or as JPEG 2000")
+    if element.length is None and syntax in syntaxes.PLAIN:
+        raise ScanError("the pixels are compressed, but the file doesn't say how; export it again")
+
+
+def _stored(file: File, encoding: Encoding) -> memoryview:
+    """The pixels' bytes in a file, which must still be the instance that its header was read from."""
+    stream, size = file.open()
+    with stream:
+        if size != encoding.file_bytes:
+            raise ScanError(_CHANGED)
+        data = stream.read(size)
+    _, _, start, length, deflated_from = encoding.element
+    if encoding.syntax == syntaxes.DEFLATED:
+        data = inflated(data[deflated_from:])
+    if data.find(encoding.instance_uid, 0, start) < 0:
+        raise ScanError(_CHANGED)
+    end = start + length if length else data.rfind(_END_OF_FRAGMENTS, start)
+    if end < 0:
+        raise ScanError("the file is truncated: it ends within its pixels")
+    return memoryview(data)[start:end]
+
+
+def _is_grey_words(encoding: Encoding) -> bool:
+    """As nearly all MR images are."""
+    layout = encoding.layout
+    is_grey = layout.samples_per_pixel == 1 and layout.photometric_interpretation.startswith("MONOCHROME")
+    is_words = layout.bits_allocated == 16 and 0 < layout.bits_stored <= 16 and layout.pixel_representation in (0, 1)
+    return is_grey and is_words and encoding.syntax != syntaxes.BIG_ENDIAN and encoding.element.keyword == "PixelData"
+
+
+def _grey_words(stored: memoryview, layout: Layout) -> NDArray[Any]:
+    """Without pydicom, which takes longer to load than a series takes to read."""
+    pixels = np.frombuffer(stored, "<i2" if layout.pixel_representation else "<u2", layout.size_bytes // 2)
+    if unused_bits := 16 - layout.bits_stored:  # they may hold an overlay
+        pixels = pixels << unused_bits
+        pixels >>= unused_bits
+    return pixels
+
+
+def _unpacked(stored: memoryview, encoding: Encoding, options: dict[str, Any]) -> NDArray[Any]:
+    from pydicom.pixels.decoders.base import get_decoder
+    from pydicom.uid import UID
+
+    try:
+        return get_decoder(UID(encoding.syntax)).as_array(bytes(stored), **options)[0]
+    except (AttributeError, ValueError) as error:
+        raise ScanError(f"the pixels can't be decoded: {first_line(error)}") from error
 
 
 def _check_length(layout: Layout, held_bytes: int) -> None:
@@ -130,7 +195,7 @@ def _check_length(layout: Layout, held_bytes: int) -> None:
 def _without_padding(pixels: NDArray[Any], encoding: Encoding) -> NDArray[Any]:
     """Give padding the level of the real background, so that it doesn't move the window."""
     # From the bytes, because the tags' own signedness is ambiguous: it is that of the pixels.
-    is_big, is_signed = encoding.syntax == ExplicitVRBigEndian, pixels.dtype.kind == "i"
+    is_big, is_signed = encoding.syntax == syntaxes.BIG_ENDIAN, pixels.dtype.kind == "i"
     bounds = [int.from_bytes(raw, "big" if is_big else "little", signed=is_signed) for raw in encoding.padding]
     if not bounds or (min(bounds) == 0 and not encoding.is_inverted):  # no signal is the background already
         return pixels

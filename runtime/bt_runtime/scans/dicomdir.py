@@ -5,7 +5,7 @@ from functools import cache
 from typing import IO
 
 from bt_runtime.errors import ScanError
-from bt_runtime.scans.dicom_tags import Tags, read_header
+from bt_runtime.scans.dicom_header import read_header
 
 
 def listed_paths(path: str, stream: IO[bytes]) -> list[str]:
@@ -20,8 +20,8 @@ def listed_paths(path: str, stream: IO[bytes]) -> list[str]:
         )
 
     paths = []
-    for record in read_header(stream).tags.values("DirectoryRecordSequence"):
-        found, parts = os.path.dirname(path), Tags.of(record).values("ReferencedFileID")
+    for record in read_header(stream).tags.items("DirectoryRecordSequence"):
+        found, parts = os.path.dirname(path), record.values("ReferencedFileID")
         for part in parts:
             if part == os.pardir or os.path.basename(part) != part:
                 raise ScanError("the DICOMDIR points outside its folder; give the folder itself")

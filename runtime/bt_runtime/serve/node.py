@@ -4,14 +4,13 @@ import io
 import logging
 from typing import Any
 
-from pydicom import uid
 from pynetdicom import AE, _config, evt
 from pynetdicom.events import Event
 from pynetdicom.sop_class import Verification  # type: ignore[attr-defined]
 
-from bt_runtime.scans import limits
+from bt_runtime.scans import limits, syntaxes
 from bt_runtime.scans.dicom_kinds import MR_IMAGES
-from bt_runtime.scans.dicom_tags import read_header
+from bt_runtime.scans.dicom_header import read_header
 from bt_runtime.serve import metrics
 from bt_runtime.serve.config import Config
 from bt_runtime.serve.reports import RESULT_CLASSES, is_ours
@@ -19,22 +18,6 @@ from bt_runtime.serve.spool import Spool
 
 log = logging.getLogger(__name__)
 
-# In the order of preference: what is cheapest to read first, and what has lost detail last.
-SYNTAXES = (
-    uid.ExplicitVRLittleEndian,
-    uid.ImplicitVRLittleEndian,
-    uid.ExplicitVRBigEndian,
-    uid.DeflatedExplicitVRLittleEndian,
-    uid.RLELossless,
-    uid.JPEGLosslessSV1,
-    uid.JPEGLossless,
-    uid.JPEGLSLossless,
-    uid.JPEG2000Lossless,
-    uid.JPEGLSNearLossless,
-    uid.JPEG2000,
-    uid.JPEGExtended12Bit,
-    uid.JPEGBaseline8Bit,
-)
 STATUSES = {"stored": 0x0000, "ours": 0x0000, "unsupported": 0x0122, "full": 0xA700, "unreadable": 0xC000}
 _MAX_ASSOCIATIONS = 32
 
@@ -47,7 +30,7 @@ def listen(config: Config, spool: Spool) -> Any:
     entity.require_calling_aet = list(config.allow_ae)
     entity.maximum_associations, entity.maximum_pdu_size = _MAX_ASSOCIATIONS, 2**20
     for kind in (Verification, *sorted(MR_IMAGES), *RESULT_CLASSES):
-        entity.add_supported_context(kind, list(SYNTAXES))
+        entity.add_supported_context(kind, list(syntaxes.DECODED))
 
     def on_store(event: Event) -> int:
         outcome = _store(spool, event)

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from bt_runtime.errors import BtError, ScanError
 from bt_runtime.scans import limits
-from bt_runtime.scans.dicom_tags import read_header
+from bt_runtime.scans.dicom_header import read_header
 from bt_runtime.scans.files import File, find_files
 from bt_runtime.scans.formats import sniff, why_not_read
 from bt_runtime.serve import metrics
