@@ -7,7 +7,8 @@ import pytest
 
 from tests.helpers import ROOT
 
-LEAN = {"numpy", "cv2", "onnxruntime", "PIL", "google", "pydicom", "nibabel", "tqdm", *sys.stdlib_module_names}
+LEAN = {"numpy", "cv2", "onnxruntime", "PIL", "google", "pydicom", "nibabel", "nrrd", "isal", "tqdm"}
+LEAN |= sys.stdlib_module_names
 MAY_IMPORT = {
     "models/bt_models": {*sys.stdlib_module_names},
     "runtime/bt_runtime": LEAN | {"bt_runtime", "bt_models"},

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bt_runtime.reasons import ReasonCode
-from bt_runtime.scans import bids, formats, limits
+from bt_runtime.scans import bids, formats, limits, pairs
 from bt_runtime.scans.acquisitions import series_of_study
 from bt_runtime.scans.files import File, find_files, is_archive
 from bt_runtime.scans.frames import Frame
@@ -33,6 +33,7 @@ class _Found(NamedTuple):
     series: Series | None = None
     frames: tuple[Frame, ...] = ()
     is_orphan: bool = False  # it can't be read, and may be a slice of any series in its folder
+    is_paired: bool = False  # the other file of its pair stands for it
 
 
 def find_series(
@@ -47,13 +48,14 @@ def find_series(
     numbered = enumerate(inputs)
     scopes = [numbered] if as_one else (scope for _, scope in groupby(numbered, _scope_of))
     for scope in scopes:
-        found = chain.from_iterable(_in_input(number, given, ignore, on_file) for number, given in scope)
+        paired: set[str] = set()
+        found = chain.from_iterable(_in_input(number, given, ignore, on_file, paired) for number, given in scope)
         yield from _assembled(found, as_one, may_spill=True)
 
 
 def series_in_files(name: str, files: Iterable[File]) -> Iterator[Series]:
     """The series in files that are not on disk, such as an upload, which is called `name`."""
-    return _assembled(_in_container(name, files, None), by_study=False, may_spill=False)
+    return _assembled(_in_container(name, files, None, set()), by_study=False, may_spill=False)
 
 
 def into_studies(series: Iterable[Series]) -> Iterator[list[Series]]:
@@ -74,22 +76,28 @@ def _is_container(path: str) -> bool:
     return is_archive(path) or os.path.isdir(path)
 
 
-def _in_input(number: int, given: Input, ignore: Collection[Path], on_file: OnFile | None) -> Iterable[_Found]:
+def _in_input(
+    number: int, given: Input, ignore: Collection[Path], on_file: OnFile | None, paired: set[str]
+) -> Iterable[_Found]:
     if isinstance(given, np.ndarray):
         return [_Found(series_of_array(f"<array {number}>", given))]
     path = os.fspath(given)
-    return _in_container(path, find_files(path, ignore), on_file)
+    return _in_container(path, find_files(path, ignore), on_file, paired)
 
 
-def _in_container(name: str, files: Iterable[File], on_file: OnFile | None) -> Iterator[_Found]:
+def _in_container(name: str, files: Iterable[File], on_file: OnFile | None, paired: set[str]) -> Iterator[_Found]:
+    """`paired` holds the files that are yet to come, of pairs that were found by their other file."""
     has_scan = False
     for file in files:
-        found = _identify(file)
-        is_stray = not (found.series or found.frames)
+        found = _Found(is_paired=True) if file.source in paired else _identify(file)
+        if found.series:
+            paired.update(one.source for one in found.series.files)
+        paired.discard(file.source)
+        is_stray = not (found.series or found.frames or found.is_paired)
         if on_file:
             on_file(is_stray)
-        if not is_stray:
-            has_scan = True
+        has_scan |= not is_stray
+        if found.series or found.frames:
             yield found
     if not has_scan:
         yield _Found(Series(name, _NO_SCANS))
@@ -102,6 +110,8 @@ def _identify(file: File) -> _Found:
         stream, size = file.open()
         with stream:
             kind, head = formats.sniff(stream)
+            if header := pairs.header_of(file, kind):
+                return _identify(header) if file.named else _Found(is_paired=True)
             if kind == formats.DICOM:
                 from bt_runtime.scans.dicom_frames import describe  # pydicom is slow to load
 
@@ -110,15 +120,18 @@ def _identify(file: File) -> _Found:
                 if file.named and not frames:
                     return _failed(file, "an index of DICOM files, which is followed only under the name DICOMDIR")
                 return _Found(frames=frames)
+        detached = pairs.data_file(file, kind)
     except Exception as error:  # parsers raise every kind on damaged input, and the run must go on
         return _failed(file, explained(error), is_orphan=kind == formats.DICOM or formats.may_be_dicom(file))
     if kind is None:
         reason = formats.why_not_read(file, head)
         return _failed(file, reason, formats.may_be_dicom(file, head)) if reason else _Found()
-    reader = partial(formats.read_whole, file, kind)
+    reader = partial(formats.read_whole, file, kind, detached)
     if kind in formats.PICTURES:
         return _Found(Series(file.source, files=(file,), reader=reader, is_picture=True))
-    return _Found(Series(file.source, files=(file,), reader=reader, study=bids.study_of(file.source)))
+    files = (file, detached) if detached else (file,)
+    refusal = bids.why_not_anatomical(file.name)
+    return _Found(Series(file.source, refusal, files, reader=reader, study=bids.study_of(file.source)))
 
 
 def _failed(file: File, reason: str, is_orphan: bool = False) -> _Found:
@@ -136,7 +149,7 @@ def _assembled(files: Iterable[_Found], by_study: bool, may_spill: bool) -> Iter
     orphans: defaultdict[str, list[str]] = defaultdict(list)
     run = 0  # counts the stretches of files that stand alone, each of which waits under one key
     with closing(Shelf[Any](may_spill)) as shelf:
-        for series, frames, is_orphan in files:
+        for series, frames, is_orphan, _ in files:
             for frame in frames:
                 shelf.add(_DicomStudy(frame.identity.patient, frame.identity.study_uid), frame)
             if series and is_orphan:

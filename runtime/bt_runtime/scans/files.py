@@ -25,6 +25,18 @@ class File:
     source: str
     open: Callable[[], tuple[IO[bytes], int]]  # the stream and its size in bytes
     named: bool  # given outright, so it can't be a stray
+    open_source: Callable[[str], tuple[IO[bytes], int]] | None = None  # opens another on the same disk or in the zip
+
+    def beside(self, name: str) -> "File | None":
+        """The file of that name in this one's folder, if it is there and can be opened."""
+        if self.open_source is None:
+            return None
+        source = self.source.removesuffix(self.name) + name
+        try:
+            self.open_source(source)[0].close()
+        except (OSError, KeyError, ScanError):
+            return None
+        return File(source, partial(self.open_source, source), self.named, self.open_source)
 
     @property
     def name(self) -> str:
@@ -48,6 +60,7 @@ def find_files(path: str, ignore: Collection[Path] = ()) -> Iterator[File]:
 
 
 def is_archive(path: str) -> bool:
+    """By its name."""
     return path.lower().endswith(".zip")
 
 
@@ -90,7 +103,8 @@ def _listed(path: str) -> Iterator[File]:
 
 def _file_or_archive(path: str, named: bool) -> Iterator[File]:
     if not is_archive(path) or Path(path).name.startswith("._"):
-        yield File(path, partial(_open_file, _anchored(path)), named)
+        open_source = _open_file if os.path.isabs(path) else _opener_in(os.getcwd())
+        yield File(path, partial(open_source, path), named, open_source)
         return
     anchored = _anchored(path)
     yield from _archive(path, partial(_zip_file, anchored), partial(_open_stored_member, anchored))
@@ -99,6 +113,15 @@ def _file_or_archive(path: str, named: bool) -> Iterator[File]:
 def _anchored(path: str) -> str:
     """The working folder may change before the file is read, and a cluster's workers have their own."""
     return path if os.path.isabs(path) else os.path.join(os.getcwd(), path)
+
+
+@lru_cache(maxsize=1)
+def _opener_in(working_folder: str) -> Callable[[str], tuple[IO[bytes], int]]:
+    return partial(_open_file_in, working_folder)
+
+
+def _open_file_in(working_folder: str, path: str) -> tuple[IO[bytes], int]:
+    return _open_file(os.path.join(working_folder, path))
 
 
 def files_in_stream(source: str, stream: IO[bytes]) -> Iterator[File]:
@@ -151,8 +174,16 @@ def _archive(
     except Exception as error:  # zipfile raises many kinds on damaged input
         yield _failing(path, ScanError(f"damaged zip archive: {first_line(error)}"))
     else:
+        open_source = partial(_open_by_source, path, open_zip)
         for member in members:
-            yield File(f"{path}/{member.filename}", partial(open_member, member), named=False)
+            yield File(f"{path}/{member.filename}", partial(open_member, member), False, open_source)
+
+
+def _open_by_source(
+    path: str, open_zip: Callable[[], tuple[zipfile.ZipFile, int]], source: str
+) -> tuple[IO[bytes], int]:
+    archive, _ = open_zip()
+    return _open_member(archive, archive.getinfo(source.removeprefix(f"{path}/")))
 
 
 def _open_file(path: str) -> tuple[IO[bytes], int]:

@@ -14,28 +14,55 @@ DICOM = "dicom"
 PICTURES = ("jpeg", "images")
 
 _HEAD_BYTES = 4096
-_NIFTI = re.compile(rb".{344}n\+1\0|.{4}n\+2\0", re.DOTALL)
+_VR = rb"(?:AE|CS|DA|DT|LO|OB|SH|SQ|TM|UI|UL|UN)"
+# Without a preamble, a file starts with an element of the meta group or of group 8, explicit or implicit.
+_DICOM = rb".{128}DICM|(?:DICM)?[\x02\x08]\0(?:..%s|[\0-\x60][\0\x01].\0\0\0)|\0\x08\0.%s" % (_VR, _VR)
+_GZIPPABLE = {
+    # Analyze has no magic: only its header's length, and its number of axes, in either byte order.
+    "nifti": rb".{344}n[+i]1\0|.{4}n[+i]2\0|\x5c\x01\0\0.{36}[\2-\7]\0|\0\0\x01\x5c.{36}\0[\2-\7]",
+    "mgh": rb"\0\0\0\x01(?:\0\0(?!\0\0)..){4}\0\0\0[\0\1\3\4\x0a]",
+}
 # Each format but DICOM is a module with `read(data)`, imported on first use.
 # DICOM comes first, because its preamble may be a TIFF header.
-_SIGNATURES = (
-    (DICOM, re.compile(rb".{128}DICM|[\x02\x08]\0[\0\x01\x05\x08\x12\x16]\0(?:UL|OB|CS|DA|UI|.\0\0\0)", re.DOTALL)),
-    ("jpeg", re.compile(rb"\xff\xd8\xff")),
-    ("images", re.compile(rb"\x89PNG|II[*+]\0|MM\0[*+]|BM.{12}[\x0c(48l|]\0\0\0", re.DOTALL)),
-    ("nifti", _NIFTI),
+_SIGNATURES = {
+    DICOM: _DICOM,
+    "jpeg": rb"\xff\xd8\xff",
+    "images": rb"\x89PNG|II[*+]\0|MM\0[*+]|BM.{12}[\x0c(48l|]\0\0\0",
+    "nrrd": rb"NRRD000\d",
+    "metaimage": rb"(?:\w+ *=[^\n]*\n){0,8}(?:ObjectType *= *Image\b|NDims *= *\d+\s+(?:[^\n]*\n){0,16}DimSize)",
+    **_GZIPPABLE,
+}
+_PATTERNS = {kind: re.compile(signature, re.DOTALL) for kind, signature in _SIGNATURES.items()}
+
+_CONVERT, _UNPACK = "convert it to NIfTI", "unpack it, or pack it as a zip"
+# What may hold scans, but is not read: its name, what to do, and how the file's name ends.
+_NOT_READ = (
+    ("MINC", _CONVERT, r"\.mnc2?"),
+    ("Philips PAR/REC", _CONVERT, r"\.rec|(?-i:\.PAR)"),  # FSL writes motion parameters to .par
+    ("AFNI", _CONVERT, r"\+\w+\.head|\.brik"),
+    ("ECAT", _CONVERT, r"\.(ecat|v)"),
+    ("Bruker ParaVision", _CONVERT, r"^2dseq"),
+    ("MRtrix", _CONVERT, r"\.mi[fh]"),
+    ("BrainVoyager", _CONVERT, r"\.vmr"),
+    ("GIPL", _CONVERT, r"\.gipl"),
+    ("HDF5", _CONVERT, r"\.(h5|hdf5?)"),
+    ("NumPy", "load it, and give it to predict_volume", r"\.np[yz]"),
+    ("a WebP, GIF, HEIF or AVIF picture", "convert it to PNG", r"\.(webp|gif|hei[cf]|avif)"),
+    ("a JPEG 2000 or JPEG XL picture", "convert it to PNG", r"\.(jp2|j2[kc]|jxl)"),
+    ("a tar, 7z or RAR archive", _UNPACK, r"\.(tar|tgz|7z|rar)"),
+    ("a file of voxels without its header", "keep the .hdr, .mhd or .nhdr file beside it", r"\.(img|z?raw)"),
 )
-_SCAN_NAME = re.compile(r"[^.].*\.(jpe?g|png|tiff?|bmp|nii|nii\.gz|zip)", re.IGNORECASE | re.DOTALL)
+_PACKED = r"(\.(gz|bz2|xz|zst))?"
+_SCAN_NAME = re.compile(rf"(?is)[^.].*\.(jpe?g|png|tiff?|bmp|nii|hdr|nrrd|nhdr|mh[ad]|mg[hz]|zip){_PACKED}")
 _DICOM_NAME = re.compile(r"[^.].*\.(dcm|dicom|ima)", re.IGNORECASE | re.DOTALL)
 _BARE_NAME = re.compile(r"[^.]+(\.\d+)*")  # such as IM0001, or a UID
-_EXPECTED = "expected JPEG, PNG, TIFF, BMP, DICOM or NIfTI (.nii, .nii.gz)"
+_EXPECTED = "expected JPEG, PNG, TIFF, BMP, DICOM, NIfTI, Analyze, NRRD, MetaImage or MGH"
 
 
-def read_whole(file: File, kind: str) -> Volume:
-    """A file that is a picture or a volume."""
-    stream, size = file.open()
-    with stream:
-        limits.check_bytes("the file", size)
-        data = stream.read(size)
-    volume: Volume = import_module(f"{__package__}.{kind}").read(data)
+def read_whole(file: File, kind: str, detached: File | None = None) -> Volume:
+    """A file that is a picture or a volume, or the header of the voxels in `detached`."""
+    contents = [_content(one) for one in (file, detached) if one]
+    volume: Volume = import_module(f"{__package__}.{kind}").read(*contents)
     return volume
 
 
@@ -51,7 +78,10 @@ def sniff(stream: IO[bytes]) -> tuple[str | None, bytes]:
     """The name of the format, and the first bytes. The stream is left at its start."""
     head = stream.read(_HEAD_BYTES)
     stream.seek(0)
-    return _format_of(head), head
+    kind = _format_of(head)
+    if kind is None and (inner := _format_of(_gunzipped(head))) in _GZIPPABLE:
+        kind = inner
+    return kind, head
 
 
 def may_be_dicom(file: File, head: bytes = b"") -> bool:
@@ -61,16 +91,34 @@ def may_be_dicom(file: File, head: bytes = b"") -> bool:
 
 def why_not_read(file: File, head: bytes) -> str | None:
     """For a file in no known format. None if it is a stray, which nobody would take for a scan."""
+    if inner := _format_of(_gunzipped(head)):
+        return f"found a gzipped {'DICOM file' if inner == DICOM else 'image'}, which is not read; {_UNPACK}"
+    if head and not file.name.startswith("."):
+        for name, advice, ending in _NOT_READ:
+            if re.search(f"(?:{ending}){_PACKED}$", file.name, re.IGNORECASE):
+                return f"found {name}, which is not read; {advice}"
     if not (file.named or may_be_dicom(file, head) or _SCAN_NAME.fullmatch(file.name)):
         return None
     return f"not a format that is read; {_EXPECTED}" if head else "the file is empty"
 
 
+def _content(file: File) -> bytes:
+    stream, size = file.open()
+    with stream:
+        limits.check_bytes("the file", size)
+        return stream.read(size)
+
+
 def _format_of(head: bytes) -> str | None:
-    for kind, signature in _SIGNATURES:
-        if signature.match(head):
+    for kind, pattern in _PATTERNS.items():
+        if pattern.match(head):
             return kind
+    return None
+
+
+def _gunzipped(head: bytes) -> bytes:
+    """Empty unless it is the start of a gzip stream."""
     try:
-        return "nifti" if _NIFTI.match(zlib.decompressobj(wbits=31).decompress(head, _HEAD_BYTES)) else None
+        return zlib.decompressobj(wbits=31).decompress(head, _HEAD_BYTES)
     except zlib.error:
-        return None
+        return b""

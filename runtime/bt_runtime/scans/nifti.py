@@ -1,47 +1,46 @@
-"""NIfTI-1 and NIfTI-2 volumes, plain or gzipped."""
+"""NIfTI-1, NIfTI-2 and Analyze volumes: one file or a pair, plain or gzipped."""
 
-import gzip
-import io
-import math
+import logging
 from typing import Any
 
-import numpy as np
-from nibabel.nifti1 import Nifti1Header
-from nibabel.nifti2 import Nifti2Header
+from nibabel.nifti1 import Nifti1Header, Nifti1PairHeader
+from nibabel.nifti2 import Nifti2Header, Nifti2PairHeader
+from nibabel.spm2analyze import Spm2AnalyzeHeader
 
-from bt_runtime.errors import ScanError
-from bt_runtime.scans import limits
 from bt_runtime.scans.volume import RAS_TO_LPS, Volume, inverted, placed_volume
+from bt_runtime.scans.voxels import Block, gzip_if_so, in_millimetres, spatial_shape, unpacked, voxels_in
+
+_UNIT_MM = {1: 1000.0, 3: 0.001}  # by the code of metres and of microns
+_NO_ORIENTATION = "the header gives no orientation; the axes were taken as left, anterior, superior"
+_EXTENSION_FLAG_BYTES = 4
+_NEVER = logging.CRITICAL + 1
+_UNHEARD = logging.Logger(__name__, _NEVER)
 
 
-def read(data: bytes) -> Volume:
-    packed = data.startswith(b"\x1f\x8b")
-    stream = gzip.GzipFile(fileobj=io.BytesIO(data)) if packed else io.BytesIO(data)
-    block = stream.read(Nifti2Header.sizeof_hdr)
-    kind: Any = Nifti2Header if block[4:7] == b"n+2" else Nifti1Header
-    header = kind(block[: kind.sizeof_hdr], check=False)
-    shape, dtype = (*header.get_data_shape(), 1, 1), header.get_data_dtype()
-    size, offset = math.prod(shape) * dtype.itemsize, header.get_data_offset() or kind.single_vox_offset
-    limits.check_bytes("the volume", offset + size)
-    if math.prod(shape[3:]) != 1:
-        raise ScanError(
-            f"a {len(shape) - 2}-D NIfTI of shape {shape[:-2]} holds {math.prod(shape[3:])} volumes; "
-            "save the one to classify as a 3-D file"
-        )
-    shape = shape[:3]
-    for axis in range(3):  # any of them may become the slicing axis
-        limits.check_pixels(shape[axis - 2], shape[axis - 1], shape[axis], dtype.itemsize)
-    if dtype.kind not in "uif":
-        raise ScanError(f"the voxels are {header.get_value_label('datatype')}; expected one real number each")
-    if packed:
-        limits.check_packing(offset + size, len(data))
-        stream.seek(0)
-        data = stream.read(offset + size + 1)  # one more, to reach the checksum
-    if len(data) < offset + size:
-        raise ScanError(f"the file is truncated: it holds {len(data):,} of {offset + size:,} bytes")
-    voxels = np.frombuffer(data, dtype, math.prod(shape), offset).reshape(shape, order="F")
+def read(data: bytes, detached: bytes | None = None) -> Volume:
+    """`detached` is the image of a pair."""
+    header = _header(data)
+    header.check_fix(_UNHEARD, error_level=_NEVER)  # what it can't repair fails below, if it matters
+    dtype, is_nifti = header.get_data_dtype(), isinstance(header, Nifti1Header)
+    shape = spatial_shape(header.get_data_shape(), dtype, "NIfTI" if is_nifti else "Analyze")
+    if detached is None:
+        block = Block(shape, dtype, max(header.get_data_offset(), header.sizeof_hdr + _EXTENSION_FLAG_BYTES))
+        voxels = voxels_in(data, block, gzip_if_so(data))
+    else:
+        block = Block(shape, dtype, header.get_data_offset())
+        is_whole = len(detached) == block.offset + dtype.itemsize * shape[0] * shape[1] * shape[2]
+        voxels = voxels_in(detached, block, None if is_whole else gzip_if_so(detached))  # voxels can start as gzip does
 
-    oriented = header["sform_code"] or header["qform_code"]
-    notes = () if oriented else ("the header gives no orientation; the axes were taken as left, anterior, superior",)
+    unit_mm = _UNIT_MM.get(int(header["xyzt_units"]) % 8, 1.0) if is_nifti else 1.0
+    affine, notes = in_millimetres(header.get_best_affine(), shape, unit_mm)
+    if not (is_nifti and (header["sform_code"] or header["qform_code"])):
+        notes += (_NO_ORIENTATION,)
     brightness = inverted(voxels) if header["scl_slope"] < 0 else voxels
-    return placed_volume(brightness, RAS_TO_LPS @ header.get_best_affine(), notes)
+    return placed_volume(brightness, RAS_TO_LPS @ affine, notes)
+
+
+def _header(data: bytes) -> Any:
+    block = unpacked(data, gzip_if_so(data), Nifti2Header.sizeof_hdr)
+    by_magic = {b"n+1\0": Nifti1Header, b"ni1\0": Nifti1PairHeader, b"n+2\0": Nifti2Header, b"ni2\0": Nifti2PairHeader}
+    kind: Any = by_magic.get(block[4:8]) or by_magic.get(block[344:348]) or Spm2AnalyzeHeader
+    return kind(block[: kind.sizeof_hdr], check=False)

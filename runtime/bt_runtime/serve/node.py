@@ -9,8 +9,8 @@ from pynetdicom.events import Event
 from pynetdicom.sop_class import Verification  # type: ignore[attr-defined]
 
 from bt_runtime.scans import limits, syntaxes
-from bt_runtime.scans.dicom_kinds import MR_IMAGES
 from bt_runtime.scans.dicom_header import read_header
+from bt_runtime.scans.dicom_kinds import MR_IMAGES
 from bt_runtime.serve import metrics
 from bt_runtime.serve.config import Config
 from bt_runtime.serve.reports import RESULT_CLASSES, is_ours

@@ -10,10 +10,13 @@ from dataclasses import replace
 from pathlib import Path
 
 from bt_runtime.errors import BtError, ScanError
-from bt_runtime.scans import limits
+from bt_runtime.scans import RAS_TO_LPS, Volume, bids, limits, pairs
 from bt_runtime.scans.dicom_header import read_header
+from bt_runtime.scans.dicom_kinds import protocol
+from bt_runtime.scans.dicom_tags import Tags
 from bt_runtime.scans.files import File, find_files
-from bt_runtime.scans.formats import sniff, why_not_read
+from bt_runtime.scans.formats import DICOM, PICTURES, read_whole, sniff, why_not_read
+from bt_runtime.scans.refusal import explained
 from bt_runtime.serve import metrics
 from bt_runtime.serve.reports import is_ours
 from bt_runtime.serve.spool import Spool, digest
@@ -67,31 +70,54 @@ class Watcher:
                 kind, head = sniff(stream)
                 limits.check_bytes("the file", size if kind else 0)
                 data = stream.read() if kind else b""
-        except OSError:
-            raise
-        except Exception as error:  # too large, or from a damaged archive
-            return self._refuse(file, str(error) if isinstance(error, ScanError) else repr(error))
+            if header := pairs.header_of(file, kind):  # which may have come first, and found no voxels yet
+                return self._take(header)
+            if kind and (detached := pairs.data_file(file, kind)):
+                data = _as_one_file(read_whole(file, kind, detached))
+        except OSError as error:
+            if error.errno:
+                raise
+            return self._refuse(file, explained(error))  # gzip raises these for damage
+        except Exception as error:  # too large, or damaged
+            return self._refuse(file, explained(error))
         if kind is None:
             reason = why_not_read(replace(file, named=False), head)
             return self._refuse(file, reason) if reason else "stray"
         series = ""
-        if kind == "dicom":
+        if kind == DICOM:
             try:
                 tags = read_header(io.BytesIO(data)).tags
             except Exception as error:  # parsers raise every kind on damaged input
                 return self._refuse(file, repr(error))
             if is_ours(tags):
                 return "ours"
-            series = tags.text("SeriesInstanceUID")
+            series = tags.text("SeriesInstanceUID") or _without_uid(file, tags)
+        elif kind not in PICTURES and (refusal := bids.why_not_anatomical(file.name)):  # the spool keeps no names
+            return self._refuse(file, refusal.reason)
         self._spool.store(series or f"{file.source} {digest(data)}", data, file.source)
         return "stored"
 
     def _refuse(self, file: File, reason: str) -> str:
         folder = self._spool.set_aside(digest(file.source), f"{file.source}: {reason}")
-        log.error("a file in the watched folder can't be read; see %s", folder)
+        log.error("a file in the watched folder is not classified; see %s", folder)
         return "unreadable"
 
 
 def _version(path: str) -> str:
     status = os.stat(path)
     return digest(f"{path} {status.st_size} {status.st_mtime_ns}")
+
+
+def _without_uid(file: File, tags: Tags) -> str:
+    """What stands for a blank series UID. Slices that only wait together are still told apart when they are read."""
+    return "\n".join((file.folder, tags.text("StudyInstanceUID"), *protocol(tags)))
+
+
+def _as_one_file(volume: Volume) -> bytes:
+    """A pair as NIfTI, since the spool keeps no names by which its two files could find each other."""
+    import nibabel  # slow to load
+
+    assert volume.affine is not None
+    if not volume.is_measured:
+        raise ScanError("its header gives no spacing in three axes; save it with one, or as a single file")
+    return bytes(nibabel.Nifti1Image(volume.voxels, RAS_TO_LPS @ volume.affine, dtype=volume.voxels.dtype).to_bytes())
