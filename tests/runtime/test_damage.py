@@ -13,6 +13,8 @@ from pydicom import uid
 
 from tests.helpers import deep, dicom_bytes, encoded, enhanced, head, mr_slice, put, volume
 from tests.runtime.test_dicom import LOSSLESS, baseline_jpeg, compress
+from tests.runtime.test_encodings import HTJ2K, JPEG_12_BITS, compressed
+from tests.runtime.test_formats import written
 
 SMALL = head(size=48)
 PLAIN = dicom_bytes(mr_slice(deep(SMALL)))
@@ -25,6 +27,7 @@ def zipped():
     return stream.getvalue()
 
 
+VOLUMES = ("raw.nrrd", "gzip.nrrd", "gzip.nhdr", "packed.mha", "plain.mhd", "a.mgh", "a.mgz", "a.hdr")
 SAMPLES = {
     **{f"a{ending}": lambda _, ending=ending: encoded(SMALL, ending) for ending in (".jpg", ".png", ".tif", ".bmp")},
     **{f"{s.keyword}.dcm": lambda path, s=s: compress(put(path, PLAIN), s).read_bytes() for s in LOSSLESS},
@@ -36,6 +39,9 @@ SAMPLES = {
     "a.nii": lambda _: volume([deep(SMALL)] * 3).to_bytes(),
     "a.nii.gz": lambda _: gzip.compress(volume([deep(SMALL)] * 3).to_bytes(), mtime=0),
     "a.zip": lambda _: zipped(),
+    "extended.dcm": lambda _: compressed(JPEG_12_BITS, uid.JPEGExtended12Bit),
+    "htj2k.dcm": lambda _: compressed(HTJ2K, uid.HTJ2K),
+    **{name: lambda path: written(path.parent, path.name).read_bytes() for name in VOLUMES},
 }
 EDITS = st.lists(
     st.tuples(

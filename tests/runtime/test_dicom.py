@@ -13,7 +13,9 @@ from pydicom.encaps import encapsulate
 from pydicom.fileset import FileSet
 
 from bt_runtime import BtError
-from bt_runtime.scans import find_series
+from bt_runtime.scans import find_files, find_series
+from bt_runtime.scans.dicom_header import read_header
+from bt_runtime.scans.dicom_pixels import decode, encoding_of, pixel_format
 from tests.helpers import (
     AXIAL,
     CORONAL,
@@ -178,12 +180,17 @@ def test_baseline_jpeg(classifier, tmp_path):
     assert "cut short" in classifier.predict(put(tmp_path / "b", baseline_jpeg(stream[:9000]))).reason
 
 
-def test_real_syntaxes_decode_alike(real_data, tmp_path):
+def rejected_pixels_of(path):
+    """A series withholds them."""
+    (file,) = find_files(str(path))
+    with path.open("rb") as stream:
+        header = read_header(stream)
+    return decode(file, encoding_of(header, pixel_format(header.tags), path.stat().st_size))
+
+
+def test_real_syntaxes_decode_alike(real_data):
     frames = [pixels_of(path) for path in (real_data / "dicom/multiframe").glob("emri_small*")]
-    mosaics = []
-    for path in (real_data / "dicom/syntaxes").iterdir():
-        untagged = path.read_bytes().replace(b"MOSAIC", b"NORM  ")  # or the reader would withhold its pixels
-        mosaics.append(pixels_of(put(tmp_path / path.name, untagged)))
+    mosaics = [rejected_pixels_of(path) for path in (real_data / "dicom/syntaxes").iterdir()]
     for found, count, shape in ((frames, 5, (10, 64, 64)), (mosaics, 7, (1, 384, 384))):
         assert np.shape(found) == (count, *shape)
         assert all(np.array_equal(one, found[0]) and one.any() for one in found)
@@ -210,10 +217,12 @@ def test_enhanced_frames_with_scales_of_their_own(slice_classifier, tmp_path):
 
 def test_real_enhanced_files(classifier, real_data):
     folder = real_data / "dicom/multiframe"
-    results = list(classifier.predict_many(sorted(folder.glob("phantom*"))))
-    assert [len(result.slices) for result in results] == [32, 32, 6]
-    for result in results:
-        assert (np.diff([one.position_mm for one in result.slices]) > 0).all()
+    for path, said in zip(sorted(folder.glob("phantom*")), ("field map", "echo-planar"), strict=True):
+        (result,) = classifier.predict_many(path)
+        assert (result.status, said in result.reason) == ("rejected", True)
+        groups = pydicom.dcmread(path).PerFrameFunctionalGroupsSequence
+        origins_mm = [tuple(one.PlanePositionSequence[0].ImagePositionPatient) for one in groups]
+        assert [frame.origin_mm for frame in result.scan.frames] == origins_mm
 
 
 def test_without_ending_or_preamble(classifier, clean, tmp_path):
