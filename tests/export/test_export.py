@@ -5,13 +5,14 @@ import onnx
 import pytest
 
 from bt_export.errors import ExportError
-from bt_export.graph import finish, gate, graphs, precision
+from bt_export.graph import compose, finish
 from bt_export.graph.export import export
 from bt_export.graph.verify import run_exactly
 from bt_export.heads.calibration import calibrated, choose_thresholds
 from bt_export.heads.families import HEADS
 from bt_export.heads.fitting import softmax_head, usable_heads
 from bt_export.heads.lowering import Head, lower
+from bt_export.quantise import gate, precision
 from bt_export.quantise.equalise import equalised
 from bt_export.quantise.rewrites import with_packed_stem
 from bt_export.recipes.tables import Abstaining
@@ -67,7 +68,7 @@ def test_a_graph_that_disagrees_is_not_written(trained, tmp_path, monkeypatch, p
         return model
 
     if part == "body":
-        monkeypatch.setattr("bt_export.graph.body.from_torch", lambda *given: spoiled(graphs.from_torch(*given)))
+        monkeypatch.setattr("bt_export.graph.body.from_torch", lambda *given: spoiled(compose.from_torch(*given)))
     else:
         monkeypatch.setattr(finish, "lower", lambda *given: spoiled(lower(*given)))
     output = put(tmp_path / "m.onnx", b"the good one")

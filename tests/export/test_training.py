@@ -9,6 +9,7 @@ from bt_export.networks import new_network
 from bt_export.recipes.tables import Augmentation, load_recipe
 from bt_export.training import schedule
 from bt_export.training.augment import effects, lesions
+from bt_export.training.augment.marks import box_marks, box_of
 from bt_export.training.loss import label_loss
 from bt_export.training.run import Plan, Run
 from bt_export.training.trainer import train
@@ -75,15 +76,14 @@ def test_a_partial_label_is_content_with_any_of_its_classes():
 
 
 @pytest.mark.parametrize("seed", range(10))
-def test_boxes_follow_moves_and_pastes(seed):
+def test_marks_follow_moves_and_pastes(seed):
     rng, (donor, box) = np.random.default_rng(seed), toy("light", seed)
     donor, host = donor / np.float32(255), toy("notumor", seed)[0] / np.float32(255)
     settings = Augmentation(rotation_degrees=40, zoom=0.3, mirror=True)
-    moved, pasted = (
-        effects.move(rng, donor, np.array(box), 64, settings),
-        lesions.paste(rng, host, donor, np.array(box), False),
-    )
-    for image, where in (moved, pasted, effects.bend(rng, donor, np.array(box))):
+    marks = box_marks(np.array(box), 96)
+    moved, pasted = effects.move(rng, donor, marks, 64, settings), lesions.paste(rng, host, donor, marks, False)
+    for image, its_marks in (moved, pasted, effects.bend(rng, donor, marks)):
+        where = box_of(its_marks)
         x, y = ((where[:2] + where[2:]) / 2 * len(image)).astype(int)
         assert image[y - 2 : y + 3, x - 2 : x + 3].min() > 0.8
 

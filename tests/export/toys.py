@@ -1,6 +1,7 @@
 """A data set and a network small enough to train in seconds."""
 
 import cv2
+import nibabel
 import numpy as np
 
 from tests.helpers import encoded, put
@@ -44,3 +45,42 @@ def write_classes(folder, count=48):
             lines.append(",".join([f"{label}/{seed}.png", label, f"{label}{seed // 2}", *cells]))
     put(folder / "boxes.csv", "\n".join(lines).encode())
     return folder
+
+
+def toy_head(seed, sequence, has_lesion):
+    """Ten slices of a toy, 2 x 2 x 6 mm a voxel, and a mask of the light ball in them. T2 has a darker ring."""
+    rng = np.random.default_rng((seed, 9))
+    voxels = np.stack([toy("notumor", 1000 + 10 * seed + index)[0] for index in range(10)], axis=2)
+    if sequence == "t2":
+        voxels[voxels == 250] = 60
+        voxels[46:50, 30:34] = 250  # holds the window where the ring would
+        voxels[46:50, 62:66] = 250
+    centre = (*rng.uniform(36, 60, 2), rng.uniform(3, 6))
+    offsets_mm = (np.indices(voxels.shape).T - centre) * (2, 2, 6)
+    mask = (rng.uniform(18, 24) > np.linalg.norm(offsets_mm, axis=3).T) & has_lesion
+    voxels[mask] = 250
+    return voxels, mask.astype(np.uint8)
+
+
+def write_nifti(path, voxels, spacing_mm=(2, 2, 6)):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    image = nibabel.Nifti1Image(voxels, np.diag([-spacing_mm[0], -spacing_mm[1], spacing_mm[2], 1.0]))
+    image.header.set_xyzt_units("mm")
+    nibabel.save(image, path)
+    return path
+
+
+def write_heads(folder, count=24):
+    """A manifest of toy heads from three sites, half with a lesion, and two stacks of stripes to reject."""
+    lines = ["path,mask,label,group,site,sequence,fold"]
+    for seed in range(count):
+        has_lesion, site = seed % 2 == 0, ("north", "south", "east")[seed % 3]
+        for sequence in ("flair", "t2"):
+            voxels, mask = toy_head(seed, sequence, has_lesion)
+            write_nifti(folder / f"{seed}-{sequence}.nii", voxels)
+            cells = [write_nifti(folder / f"{seed}-mask.nii", mask).name, "light"] if has_lesion else ["", "notumor"]
+            lines.append(",".join([f"{seed}-{sequence}.nii", *cells, f"head{seed}", site, sequence, "1"]))
+    for seed in range(2):
+        write_nifti(folder / f"limb{seed}.nii", (np.indices((96, 96, 6))[seed] % 16 * 15).astype(np.uint8))
+        lines.append(f"limb{seed}.nii,,rejected,limb{seed},limbs,other,1")
+    return put(folder / "heads.csv", "\n".join(lines).encode())

@@ -32,7 +32,10 @@ def _add_training(commands: Any) -> None:
     _add_plan(train)
     train.add_argument("--output", type=Path, metavar="FOLDER", help="default: runs/RECIPE")
     train.add_argument("--validation-fold", type=positive, metavar="N", help="default: an eighth of the groups")
+    unseen = "keep these sites of the manifests out of training, and validate on them too"
+    train.add_argument("--validation-site", nargs="+", action="extend", default=[], metavar="SITE", help=unseen)
     train.add_argument("--teacher", type=Path, metavar="RUN", help="a finished run of a larger network, to distil")
+    train.add_argument("--start-from", metavar="WEIGHTS", help="`edge`, or a file from `export --weights`")
     leaks = "`publisher` ignores groups, as the papers do; it leaks, and is only for comparing with them"
     train.add_argument("--split", choices=("groups", "publisher"), default="groups", help=leaks)
 
@@ -47,6 +50,7 @@ def _add_training(commands: Any) -> None:
     )
     export.add_argument("--precision", choices=("fp32", "fp16", "int8", "int8-symmetric"), default="fp32")
     export.add_argument("--name", help="what reports call the trained model; default: its recipe's name")
+    export.add_argument("--weights", type=Path, metavar="FILE", help="also write the weights, for `train --start-from`")
     export.add_argument("--untrained", action="store_true", help="random weights, to profile hardware without data")
     _add_changes(export)
 

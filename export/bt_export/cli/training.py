@@ -32,19 +32,29 @@ def plan_from(options: Namespace, **others: Any) -> "Plan":
 
     if options.seed < 0:
         raise BtError(f"the seed is {options.seed}; expected 0 or more")
-    settings = options.set + [f"schedule.epochs={options.epochs}"] * bool(options.epochs)
-    recipe = load_recipe(options.recipe, settings, options.option)
+    recipe = load_recipe(options.recipe, _settings(options), options.option)
     return Plan(recipe=recipe, data=tuple(path.absolute() for path in options.data), seed=options.seed, **others)
+
+
+def _settings(options: Namespace) -> list[str]:
+    return [*options.set, *[f"schedule.epochs={options.epochs}"] * bool(options.epochs)]
 
 
 def train(options: Namespace) -> None:
     from bt_export.heads.fitting import check_groups, usable_heads
     from bt_export.training import trainer
     from bt_export.training.run import Run
+    from bt_export.training.weights import find_weights
 
+    if options.start_from:
+        find_weights(options.start_from)  # before the data is read
     teacher = options.teacher and options.teacher.absolute()
-    plan = plan_from(options, validation_fold=options.validation_fold, teacher=teacher, split=options.split)
+    validation = {"validation_fold": options.validation_fold, "validation_sites": tuple(options.validation_site)}
+    plan = plan_from(options, teacher=teacher, start_from=options.start_from, split=options.split, **validation)
     folder = options.output or Path("runs", plan.recipe.name)
+    if options.recipe in built_in() and (earlier := Run.earlier_recipe(folder, options.recipe)):
+        log.info("%s holds a run of an earlier release, which keeps that release's recipe", folder)
+        plan = plan.model_copy(update={"recipe": earlier.changed(options.option, _settings(options))})
     heads, data = usable_heads(plan.recipe, ()), Run.resumed(folder, plan).load_data()
     if data.background is None:
         log.info("if one of these classes means no lesion, say so: --set labels.background=NAME")
@@ -59,7 +69,10 @@ def export(options: Namespace) -> None:
     from bt_export.graph.export import export as export_run
     from bt_export.graph.untrained import export_untrained
     from bt_export.training.run import Run
+    from bt_export.training.weights import SUFFIX, write_weights
 
+    if options.weights and (options.untrained or options.weights.suffix != SUFFIX):
+        raise BtError(f"--weights needs a trained run, and a file that ends in {SUFFIX}")
     heads = options.head.split(",") if options.head else ()
     if options.output and options.output.suffix != ".onnx" and options.output.is_file():
         raise BtError(f"{options.output} is no model, and would be lost; give an --output that ends in .onnx")
@@ -75,9 +88,11 @@ def export(options: Namespace) -> None:
         output = options.output or run.folder / "model.onnx"
         check_writable(output.parent)
         recipe = recipe.model_copy(update={"name": options.name or recipe.name})
-        info = export_run(
-            Run(run.folder, run.plan.model_copy(update={"recipe": recipe})), output, heads, options.precision
-        )
+        run = Run(run.folder, run.plan.model_copy(update={"recipe": recipe}))
+        data = run.load_data()
+        info = export_run(run, output, heads, options.precision, data)
+        if options.weights:
+            write_weights(run.trained_network(data), data.classes, options.weights)
         outcome = f"validation accuracy {info.scores['validation']['accuracy']:.1%}"
     print(f"wrote {output}: {info.head} head, {info.precision}, {outcome}")
 

@@ -41,6 +41,9 @@ class Slices:
     folds: NDArray[np.int64]
     published: NDArray[np.object_]  # the publisher's split
     shapes: NDArray[np.int64]  # as stored
+    sites: NDArray[np.object_]  # "" if unknown
+    sequences: NDArray[np.object_]  # the same
+    from_series: NDArray[np.bool_]  # a slab that stands for a whole series, which is stored apart
 
     def __len__(self) -> int:
         return len(self.sources)
@@ -62,14 +65,26 @@ class Slices:
 
 
 def load_slices(sources: Sequence[Path], rules: Labels, size: int, assemble: bool = True) -> tuple[Slices, Classes]:
+    """Every slice of the data, each with its entry's label."""
+    entries, classes = labelled_entries(sources, rules)
+    return slices_of([(entry, allowed) for entry, allowed in entries if any(allowed)], classes, size, assemble), classes
+
+
+def labelled_entries(sources: Sequence[Path], rules: Labels) -> tuple[list[tuple[Entry, list[bool]]], Classes]:
+    """Each entry once, with the classes that it allows: none, if it is labelled as rejected."""
     entries = [entry for source in sources for entry in list_entries(source)]
     classes = Classes((entry.label for entry in entries), rules)
     if len(classes.names) < 2:
         raise DataError(f"found only the classes {list(classes.names)}; expected at least two")
+    return merged_entries(entries, classes), classes
+
+
+def slices_of(entries: list[tuple[Entry, list[bool]]], classes: Classes, size: int, assemble: bool = True) -> Slices:
+    """Every slice of these entries."""
     rows, images, canvases = [], bytearray(), bytearray()  # they grow in place, where a list would be copied at the end
     left_out: list[LeftOut] = []
     with tqdm(desc="reading", unit=" slices", disable=None, leave=False) as bar:
-        for entry, allowed in merged_entries(entries, classes):
+        for entry, allowed in entries:
             is_background = allowed == [name == classes.background for name in classes.names]
             for found in (read_slices if assemble else read_each_file)(entry.path, is_background):
                 bar.update()
@@ -87,18 +102,23 @@ def load_slices(sources: Sequence[Path], rules: Labels, size: int, assemble: boo
         log.warning("left out %d inputs that are not brain MR slices, such as %s", len(left_out), left_out[0].message)
     if not rows:
         raise DataError("found no scans in the data")
-    types = (object, bool, np.float32, np.float32, bool, object, np.int64, object, np.int64)
+    types = (object, bool, np.float32, np.float32, bool, object, np.int64, object, np.int64, object, object, bool)
     names, *others = (np.array(c, t) for c, t in zip(zip(*rows, strict=True), types, strict=True))
     fitted, larger = (
         np.frombuffer(data, np.uint8).reshape(len(rows), side, side)
         for data, side in zip((images, canvases), _sides(size), strict=True)
     )
-    return Slices(names, fitted, larger, *others), classes
+    return Slices(names, fitted, larger, *others)
+
+
+def canvas_side(size: int) -> int:
+    """Augmentation resamples an image, so it starts from more pixels than the model takes."""
+    return size * 5 // 4
 
 
 def _sides(size: int) -> tuple[int, int]:
     """Of an image and of its canvas."""
-    return size, size * 5 // 4
+    return size, canvas_side(size)
 
 
 def unreadable(faults: Sequence[str]) -> DataError:
@@ -115,7 +135,7 @@ def merged_entries(entries: list[Entry], classes: Classes) -> list[tuple[Entry, 
         if path in merged:
             first, first_allowed = merged[path]
             allowed = [a and b for a, b in zip(allowed, first_allowed, strict=True)]
-            if not any(allowed):
+            if not any(allowed) and entry.label != first.label:
                 raise DataError(f"{entry.path} is labelled both {first.label!r} and {entry.label!r}")
             if len({first.fold, entry.fold} - {None}) > 1:
                 raise DataError(f"{entry.path} is in both fold {first.fold} and fold {entry.fold}")
@@ -136,4 +156,5 @@ def _row(found: Slice, entry: Entry, allowed: list[bool], size: int) -> tuple[An
         box = image[1].fractions(view.box_to_upright(in_pixels, shape))
     fold = NO_FOLD if entry.fold is None else entry.fold
     known = (found.from_volume, entry.group or found.group, fold, entry.published, shape)
-    return found.source, image[0], canvas[0], allowed, box, found.holds_brain, *known
+    of_series = (entry.site or "", entry.sequence or "", False)
+    return found.source, image[0], canvas[0], allowed, box, found.holds_brain, *known, *of_series

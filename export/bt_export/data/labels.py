@@ -16,6 +16,7 @@ class Classes:
         for name in (rules.background, rules.any_lesion, *rules.aliases.values()):
             if _key(name) in spellings:
                 spellings[_key(name)] = name
+        spellings.pop(_key(rules.rejected), None)  # it allows no class
         self._any_lesion = _key(rules.any_lesion)
         if set(spellings) - {self._any_lesion, _key(rules.background)}:  # otherwise it is a class of its own
             spellings.pop(self._any_lesion, None)

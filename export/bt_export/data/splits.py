@@ -1,6 +1,7 @@
 """Split slices into training and validation sets by group, leaving out the test fold."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -15,13 +16,23 @@ from bt_export.errors import DataError
 log = logging.getLogger(__name__)
 
 _VALIDATION_SHARE = 0.125
+_SERIES_VALIDATION_SHARE = 0.17  # the series head is fitted on these alone
+_LEAST_SITE_GROUPS = 3  # a smaller site is worth more to training
 Rows = NDArray[np.bool_]  # passed around in place of slices, as each selection copies their pixels
 
 
 def split(
-    slices: Slices, classes: tuple[str, ...], validation_fold: int | None, seed: int, keep_copies: bool = False
+    slices: Slices,
+    classes: tuple[str, ...],
+    validation_fold: int | None,
+    seed: int,
+    keep_copies: bool = False,
+    validation_sites: Sequence[str] = (),
 ) -> tuple[Slices, Slices]:
-    """Training and validation slices. Validation is the given fold, or else an eighth of each label's groups."""
+    """Training and validation slices. Validation is the given fold, or else a share of each label's groups.
+
+    The `validation_sites` go to validation whole, beside those.
+    """
     if validation_fold == TEST_FOLD:
         raise DataError(f"fold {TEST_FOLD} is the test set; validate on another")
     slices, usable = _outside_test(slices, keep_copies)
@@ -29,6 +40,11 @@ def split(
         held = _draw_groups(slices, usable, seed)
     else:
         held = slices.groups[usable & (slices.folds == validation_fold)].tolist()
+    for site in validation_sites:
+        if not (at_site := usable & (slices.sites == site)).any():
+            known = ", ".join(sorted(set(slices.sites[usable]) - {""})) or "none"
+            raise DataError(f"found no site {site!r} outside the test fold; the manifests have: {known}")
+        held += slices.groups[at_site].tolist()
     in_validation = usable & np.isin(slices.groups.astype(str), held)
     parts = slices[_apart_from(slices, usable, in_validation, "validation", keep_copies)], slices[in_validation]
     for name, part in zip(("training", "validation"), parts, strict=True):
@@ -74,7 +90,8 @@ def _apart_from(slices: Slices, rows: Rows, held: Rows, name: str, keep_copies: 
     rows = rows & ~held
     leaking = rows & np.isin(slices.groups.astype(str), slices.groups[held].astype(str))
     if not keep_copies:
-        leaking[rows] |= have_copy(slices.images, rows, held)
+        asked = rows & ~slices.from_series  # healthy heads are alike enough to pass for copies
+        leaking[asked] |= have_copy(slices.images, asked, held)
     if leaking.any():
         log.warning("left out %d slices that have their group or a copy in the %s set", leaking.sum(), name)
     return rows & ~leaking
@@ -88,14 +105,18 @@ def _check_folds(slices: Slices) -> None:
 
 
 def _draw_groups(slices: Slices, rows: Rows, seed: int) -> list[str]:
-    """Draw within each kind of group, so that rare labels and whole heads are represented."""
+    """Draw within each kind of group, so that rare labels, whole heads and their sites are represented."""
     names, first, sizes = np.unique(slices.groups[rows].astype(str), return_index=True, return_counts=True)
-    kinds = np.column_stack([slices.allowed, slices.from_volume])[rows][first]
+    sites = np.unique(np.where(slices.from_series, slices.sites, "").astype(str), return_inverse=True)[1]
+    kinds = np.column_stack([slices.allowed, slices.from_volume, sites, slices.from_series])[rows][first]
     rng, held = np.random.default_rng(seed), []
     for kind in np.unique(kinds, axis=0):
         members = rng.permutation(np.flatnonzero((kinds == kind).all(axis=1)))
+        *_, site, is_series = kind
+        if site and len(members) < _LEAST_SITE_GROUPS:
+            continue
         before = np.cumsum(sizes[members]) - sizes[members]
-        wanted = before < _VALIDATION_SHARE * sizes[members].sum()
+        wanted = before < (_SERIES_VALIDATION_SHARE if is_series else _VALIDATION_SHARE) * sizes[members].sum()
         held += names[members[:-1][wanted[:-1]]].tolist()  # one group always stays for training
     return held
 

@@ -1,4 +1,4 @@
-"""The part of the graph that comes from torch: from fitted bytes to features, the brain score and the map."""
+"""The graph's part that comes from torch: from bytes to features, the brain score, the map and the sequence."""
 
 from contextlib import suppress
 from typing import Any
@@ -20,7 +20,7 @@ from bt_export.recipes.tables import Features
 from bt_export.steps.texture import Glcm
 from bt_export.steps.views import VIEWS, Views
 from bt_export.training.memory import kept_memory
-from bt_runtime.model import BRAIN_SCORE, FEATURES, TUMOUR_MAP
+from bt_runtime.model import BRAIN_SCORE, FEATURES, SEQUENCE_PROBABILITIES, TUMOUR_MAP
 
 _BRAIN_FEATURES = 2048  # more than this are averaged in runs, for the brain score
 _BATCH = 2  # more would leave the cache
@@ -31,14 +31,15 @@ class _Tapped(Exception):
 
 
 class Body(nn.Module):
-    def __init__(self, network: Net, settings: Features, with_map: bool) -> None:
+    def __init__(self, network: Net, settings: Features, with_map: bool, with_sequence: bool = False) -> None:
         super().__init__()
         self.network, self.settings = network, settings
         self.views = Views(network.settings.shape) if settings.views else None
         self.texture = Glcm() if settings.texture else None
         self.brain: nn.Linear | None = None
-        self.has_own_brain_score = network.settings.kind == "lesion" and not settings.tap
+        self.has_own_brain_score = network.settings.kind != "plain" and not settings.tap
         self.with_map = with_map and self.has_own_brain_score
+        self.with_sequence = with_sequence and self.with_map and network.settings.kind == "mask"
         self.eval()
 
     @property
@@ -47,6 +48,7 @@ class Body(nn.Module):
             FEATURES,
             *[BRAIN_SCORE] * (self.has_own_brain_score or bool(self.brain)),
             *[TUMOUR_MAP] * self.with_map,
+            *[SEQUENCE_PROBABILITIES] * self.with_sequence,
         ]
 
     def forward(self, images: Tensor) -> tuple[Tensor, ...]:
@@ -55,11 +57,11 @@ class Body(nn.Module):
         features = torch.cat([own.features, self.texture(levels / 255)], 1) if self.texture else own.features
         outputs = [self._over_views(features)]
         if own.lesions:
-            logits = own.lesions.map_logits
-            # The map's shape, scaled so that its peak is the network's belief that there is a lesion at all.
-            heat = (logits - logits.amax((1, 2), keepdim=True)).exp() * own.features[:, -2].sigmoid()[:, None, None]
+            heat = self.network.tumour_map(own)
             unmoved = heat.unflatten(0, (-1, len(VIEWS)))[:, 0] if self.views else heat
             outputs += [self._over_views(own.lesions.brain_logit).sigmoid(), *[unmoved] * self.with_map]
+            if self.with_sequence and own.lesions.sequence_logits is not None:
+                outputs.append(self._over_views(own.lesions.sequence_logits).softmax(1))
         elif self.brain:
             outputs.append(self.brain(_shortened(outputs[0])).sigmoid().squeeze(1))
         return tuple(outputs)

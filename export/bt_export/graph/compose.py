@@ -5,6 +5,7 @@ import logging
 import warnings
 from collections.abc import Sequence
 from contextlib import redirect_stdout
+from typing import Any
 
 import onnx
 import torch
@@ -26,6 +27,13 @@ def blank_images(shape: tuple[int, int]) -> Tensor:
 
 def from_torch(module: nn.Module, example: Tensor, outputs: Sequence[str], dynamic: bool = True) -> onnx.ModelProto:
     """For a dynamic batch, `example` is one of two or more."""
+    return traced(module, {INPUT: example}, outputs, ({0: torch.export.Dim("batch")},) if dynamic else None)
+
+
+def traced(
+    module: nn.Module, inputs: dict[str, Tensor], outputs: Sequence[str], dynamic_shapes: Any
+) -> onnx.ModelProto:
+    """A module's graph, for examples of its inputs by name."""
     for name in ("torch.onnx", "onnxscript", "onnx_ir"):
         logging.getLogger(name).setLevel(logging.ERROR)
     try:
@@ -33,10 +41,10 @@ def from_torch(module: nn.Module, example: Tensor, outputs: Sequence[str], dynam
             warnings.simplefilter("ignore")  # the exporter's own deprecations
             program = torch.onnx.export(
                 module.eval(),
-                (example,),
-                input_names=[INPUT],
+                tuple(inputs.values()),
+                input_names=list(inputs),
                 output_names=list(outputs),
-                dynamic_shapes=({0: torch.export.Dim("batch")},) if dynamic else None,
+                dynamic_shapes=dynamic_shapes,
                 opset_version=OPSET,
                 verbose=False,
             )
@@ -68,10 +76,15 @@ def join(body: onnx.ModelProto, head: onnx.ModelProto) -> onnx.ModelProto:
     head = compose.add_prefix(head, "head/", rename_outputs=False)
     outputs = [output.name for output in (*body.graph.output, *head.graph.output)]
     graph = compose.merge_graphs(body.graph, head.graph, [(FEATURES, head.graph.input[0].name)], outputs=outputs)
-    graph.name, graph.doc_string = "bt-edge", ""
-    del graph.value_info[:]
     for value in (*graph.input, *graph.output):
         value.type.tensor_type.shape.dim[0].dim_param = "batch"
+    return standard_model(graph, "bt-edge")
+
+
+def standard_model(graph: onnx.GraphProto, name: str) -> onnx.ModelProto:
+    """A checked model of the graph. Raises `ExportError` unless all its operators are standard."""
+    graph.name, graph.doc_string = name, ""
+    del graph.value_info[:]
     if foreign := {f"{node.domain}.{node.op_type}" for node in graph.node if node.domain not in ("", "ai.onnx")}:
         raise ExportError(f"the graph has operators that are not standard: {', '.join(sorted(foreign))}")
     opsets = [onnx.helper.make_opsetid("", OPSET)]

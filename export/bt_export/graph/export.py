@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,18 +15,19 @@ from bt_export.data.copies import fingerprints
 from bt_export.data.dataset import Slices
 from bt_export.graph import finish
 from bt_export.graph.body import Body
-from bt_export.graph.compose import check_size
+from bt_export.graph.compose import check_size, join
+from bt_export.graph.series import fit_series_decision
 from bt_export.graph.verify import run_exactly, stamped
 from bt_export.heads.calibration import calibrated, choose_thresholds, is_right
 from bt_export.heads.fitting import fit_head, softmax_head, stored_bytes, usable_heads
-from bt_export.heads.lowering import Head
+from bt_export.heads.lowering import Head, lower
 from bt_export.quantise.gate import Evidence
-from bt_export.recipes.tables import Recipe
+from bt_export.recipes.tables import SEQUENCES, Recipe
 from bt_export.training.augment.outliers import outlier
 from bt_export.training.run import Data, Run
 from bt_runtime import Classifier, __version__
 from bt_runtime.filters import filtered
-from bt_runtime.model import BRAIN_SCORE, FEATURES, PROBABILITIES, ModelInfo, SeriesRule
+from bt_runtime.model import BRAIN_SCORE, FEATURES, PROBABILITIES, ModelInfo, SeriesRule, Thresholds
 
 log = logging.getLogger(__name__)
 
@@ -45,9 +47,12 @@ def export(
     network = run.trained_network(data)
     rng, validation = np.random.default_rng(run.plan.seed), data.validation[data.validation.scored()]
     share = _VOLUME_SLICES_FOR_HEADS / len(data.training)
-    training = data.training[data.training.scored() | (rng.random(len(data.training)) < share)]
+    is_drawn = (rng.random(len(data.training)) < share) | data.training.from_series
+    training = data.training[(data.training.scored() | is_drawn) & data.training.allowed.any(axis=1)]
     # A map that no box has taught points at whatever tells the classes apart, which need not be the lesion.
-    body = Body(network, recipe.features, data.background is not None and not np.isnan(data.training.boxes).all())
+    is_located = not np.isnan(data.training.boxes).all() or any(one.has_lesion for one in data.training_series)
+    has_sequences = any(one.entry.sequence in SEQUENCES for one in data.training_series)
+    body = Body(network, recipe.features, data.background is not None and is_located, has_sequences)
     _announce_size(heads, len(training), body.infer(training.images[:1])[FEATURES].shape[1], recipe.head.pca)
     if not body.has_own_brain_score:
         body.fit_brain_score(*_brains_and_outliers(rng, training, recipe))
@@ -81,27 +86,56 @@ def export(
         )
 
     info = described(recipe, data.classes, data.background, chosen, precision)
-    evidence = Evidence(rng.permutation(training.images)[:_CALIBRATION_IMAGES], validation.images, validation.allowed)
-    refitting: Callable[[onnx.ModelProto], Head] | None = None if chosen == "softmax" else refit
-    graph, scores = finish.checked_graph(body.to_onnx(), candidates[chosen], info, evidence, expected, refitting)
+    if data.training_series:
+        info = replace(info, preparation="series")
+    if body.with_sequence:
+        info = replace(info, sequences=SEQUENCES, typed_sequences=_typed_sequences(data, recipe))
+    body_graph, series = body.to_onnx(), None
+    if data.training_series:
+        exact = join(body_graph, lower(candidates[chosen], expected[FEATURES].shape[1]))
+        info = replace(info, thresholds=_thresholds(exact, info, data, recipe))
+        series = fit_series_decision(Classifier(stamped(exact, info), "onnxruntime"), data.validation_series)
 
-    found = Classifier(stamped(graph, info), "onnxruntime").run(validation.images)
-    thresholds = choose_thresholds(
-        found[PROBABILITIES],
-        found[BRAIN_SCORE][validation.holds_brain == 1],
-        validation.allowed,
-        data.background,
-        recipe.abstaining,
+    calibration = rng.permutation(training.images)[:_CALIBRATION_IMAGES]
+    series_faults = partial(series.faults, info=info) if series else None
+    evidence = Evidence(calibration, validation.images, validation.allowed, series_faults)
+    refitting: Callable[[onnx.ModelProto], Head] | None = None if chosen == "softmax" else refit
+    graph, scores = finish.checked_graph(body_graph, candidates[chosen], info, evidence, expected, refitting)
+
+    info = replace(info, thresholds=_thresholds(graph, info, data, recipe))
+    if series:
+        part, scores["validation_series"] = series.part(Classifier(stamped(graph, info), "onnxruntime"), recipe.series)
+        info = replace(info, series_part=part)
+    seen = np.concatenate(
+        [part.canvases[(part.holds_brain == 1) & ~part.from_series] for part in (data.training, data.validation)]
     )
-    seen = np.concatenate([part.canvases[part.holds_brain == 1] for part in (data.training, data.validation)])
     info = replace(
         info,
-        thresholds=thresholds,
         scores=scores | {"heads": accuracies, "history": run.finished_state(data)["history"]},
         provenance=info.provenance | _provenance(run, data) | parameter_counts(body),
-        fingerprints=fingerprints(seen),
+        fingerprints=fingerprints(seen) if len(seen) else "",
     )
     return finish.write(graph, info, output)
+
+
+def _thresholds(graph: onnx.ModelProto, info: ModelInfo, data: Data, recipe: Recipe) -> Thresholds:
+    """For single slices. Where there are series, their slabs say what brain is: loose pictures include some CT."""
+    slices = data.validation
+    is_scored = slices.scored()
+    is_brain = (slices.holds_brain == 1) & (slices.from_series if data.validation_series else is_scored)
+    classifier = Classifier(stamped(graph, info), "onnxruntime")
+    probabilities = classifier.run(slices.images[is_scored])[PROBABILITIES]
+    brain_scores = classifier.run(slices.images[is_brain])[BRAIN_SCORE]
+    return choose_thresholds(probabilities, brain_scores, slices.allowed[is_scored], data.background, recipe.abstaining)
+
+
+def _typed_sequences(data: Data, recipe: Recipe) -> tuple[str, ...]:
+    """Those in which training had every type."""
+    slices = data.training
+    sequences = np.where((slices.sequences == "") & ~slices.from_series, recipe.labels.typed_sequence, slices.sequences)
+    is_typed = slices.allowed.sum(axis=1) == 1
+    types = [index for index in range(len(data.classes)) if index != data.background]
+    return tuple(name for name in SEQUENCES if slices.allowed[is_typed & (sequences == name)][:, types].any(0).all())
 
 
 def described(recipe: Recipe, classes: tuple[str, ...], background: int | None, head: str, precision: str) -> ModelInfo:
@@ -118,7 +152,7 @@ def described(recipe: Recipe, classes: tuple[str, ...], background: int | None, 
         filters=recipe.enhancement.filters,
         head=head,
         precision=precision,
-        series_rule=SeriesRule(**recipe.series.model_dump()),
+        series_rule=SeriesRule(recipe.series.min_slices, recipe.series.min_extent_mm),
         codes={name: code for name, code in recipe.labels.codes.items() if name in classes},
         provenance={"bt_edge": __version__, "recipe": tables},
     )
@@ -151,8 +185,12 @@ def _provenance(run: Run, data: Data) -> dict[str, Any]:
     return {
         "data": [path.name for path in run.plan.data],
         "data_digest": data.digest(),
-        "training_slices": len(data.training),
+        "training_slices": int((~data.training.from_series).sum()),
+        "training_series": sum(not one.is_recut for one in data.training_series),
+        "training_sites": sorted(set(data.training.sites) - {""}),
         "split": run.plan.split,
         "validation_fold": run.plan.validation_fold,
+        "validation_sites": list(run.plan.validation_sites),
+        "start_from": run.plan.start_from and Path(run.plan.start_from).name,
         "seed": run.plan.seed,
     }

@@ -16,7 +16,7 @@ from bt_export.heads.fitting import fit_head, softmax_head, usable_heads
 from bt_export.heads.lowering import Head, lower
 from bt_export.networks import new_network
 from bt_export.quantise.precision import convert
-from bt_export.recipes.tables import Recipe
+from bt_export.recipes.tables import SEQUENCES, Recipe
 from bt_runtime.model import FEATURES, ModelInfo
 
 _CLASSES, _BACKGROUND = ("glioma", "meningioma", "notumor", "pituitary"), 2
@@ -31,7 +31,9 @@ def export_untrained(recipe: Recipe, output: Path, heads: Sequence[str] = (), pr
     torch.manual_seed(0)
     network = new_network(recipe.changed(settings=["network.frozen_share=0"]), len(_CLASSES), _BACKGROUND, False)
     settle(network, torch.from_numpy(images))
-    body = Body(network, recipe.features, with_map=True)
+    body = Body(network, recipe.features, with_map=True, with_sequence=True)
+    if body.with_sequence:
+        info = replace(info, preparation="series", sequences=SEQUENCES)
     features = body.infer(images)[FEATURES]
     if name == "softmax":
         estimator = softmax_head(*(values.detach().numpy() for values in network.linear_head()))

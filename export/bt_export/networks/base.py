@@ -27,6 +27,7 @@ class Lesions(NamedTuple):
     map_logits: Tensor
     brain_logit: Tensor
     cells: Tensor  # (batch, width, side, side): the features of each place, before pooling
+    sequence_logits: Tensor | None = None  # only the mask kind has them
 
 
 class Outputs(NamedTuple):
@@ -59,6 +60,10 @@ class Net(nn.Module):
 
     def linear_head(self) -> tuple[Tensor, Tensor]:
         """Weights and bias that turn features into class logits."""
+        raise NotImplementedError
+
+    def tumour_map(self, outputs: Outputs) -> Tensor:
+        """Of a network that gives `lesions`: where it sees one, from 0 to 1."""
         raise NotImplementedError
 
     def main_backbone(self) -> nn.Module:

@@ -14,6 +14,18 @@ def in_float(values: Tensor) -> AbstractContextManager[object]:
     return torch.autocast(kind, enabled=False) if torch.is_autocast_enabled(kind) else nullcontext()
 
 
+def convolution(inputs: int, outputs: int, kernel: int = 1, groups: int = 1) -> nn.Module:
+    """With a batch norm and a ReLU."""
+    layer = nn.Conv2d(inputs, outputs, kernel, padding=kernel // 2, groups=groups, bias=False)
+    return nn.Sequential(layer, nn.BatchNorm2d(outputs), nn.ReLU(inplace=True))
+
+
+def log_sum_exp(values: Tensor) -> Tensor:
+    """Of each row. Spelled out, because engines differ in whether their ReduceLogSumExp overflows."""
+    top = values.detach().amax(1, keepdim=True)
+    return top + (values - top).exp().sum(1, keepdim=True).log()
+
+
 class SprElu(nn.Module):
     """`max(0, u) + min(0, a u / (1 + |u|))`, with one learned `a` for each channel, held within -1 to 1."""
 

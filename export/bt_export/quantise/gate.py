@@ -29,6 +29,7 @@ class Evidence(NamedTuple):
     calibration: NDArray[np.uint8]  # training images
     validation: NDArray[np.uint8]
     allowed: NDArray[np.bool_]  # the validation labels
+    series_faults: Callable[[onnx.ModelProto], list[str]] | None = None  # what a whole graph loses on series
 
 
 class Passed(NamedTuple):
@@ -62,7 +63,10 @@ def lower_precision(
         accuracy = {name: min(one["accuracy"] for one in engines.values()) for name, engines in found.items()}
         faults = {name: losses(reference, engines) for name, engines in found.items()}
         best = max(heads, key=lambda name: (not faults[name], accuracy[name]))
-        faults[best] = faults[best] or _self_test_faults(join(lowered, lower(heads[best], width)), info)
+        graph = join(lowered, lower(heads[best], width))
+        faults[best] = faults[best] or _self_test_faults(graph, info)
+        if not faults[best] and evidence.series_faults:
+            faults[best] = evidence.series_faults(graph)
         if not faults[best]:
             record = {"fp32": reference, "engines": found[best], "layers_in_float": list(in_float), "head": best}
             return Passed(lowered, heads[best], record | {"accuracy_by_head": accuracy})

@@ -27,6 +27,7 @@ else:
 
 _FOLDER = Path(__file__).parent
 EXPORT_TABLES = ("features", "head", "abstaining", "series")  # these change no weights
+SEQUENCES = ("t1", "t1c", "t2", "flair")
 
 
 def _with_commas(value: object) -> object:
@@ -46,6 +47,8 @@ class _Table(BaseModel):
 class Labels(_Table):
     background: str = "notumor"
     any_lesion: str = "tumor"
+    rejected: str = "rejected"
+    typed_sequence: Literal["", "t1", "t1c", "t2", "flair"] = ""  # of slices with a type and a box, if not given
     aliases: dict[str, str] = {
         "yes": "tumor",
         "no": "notumor",
@@ -74,7 +77,7 @@ class Enhancement(_Table):
 
 
 class Network(_Table):
-    kind: Literal["lesion", "plain"] = "lesion"
+    kind: Literal["mask", "lesion", "plain"] = "lesion"
     backbone: str
     weights: str = "pretrained"  # or "random", or the path of a file
     size: Annotated[int, Field(ge=32, le=1024, multiple_of=32)]
@@ -102,7 +105,7 @@ class Network(_Table):
     def _nothing_is_ignored(self) -> "Network":
         fields = list(Network.model_fields.items())
         plain = fields[list(Network.model_fields).index("height") :]
-        if self.kind == "lesion" and (given := [key for key, field in plain if getattr(self, key) != field.default]):
+        if self.kind != "plain" and (given := [key for key, field in plain if getattr(self, key) != field.default]):
             raise ValueError(f"{given[0]} needs kind = 'plain'")
         if self.maps and not self.maps_backbone:
             raise ValueError("maps need a maps_backbone")
@@ -124,6 +127,9 @@ class Augmentation(_Table):
     restyle: Share = 0
     paste_lesion: Share = 0
     paint_out: Share = 0
+    remap: Share = 0
+    mimics: Share = 0
+    strip_skull: Share = 0
 
 
 class Schedule(_Table):
@@ -141,6 +147,7 @@ class Schedule(_Table):
     label_smoothing: Share = 0.05
     averaged_share: Share = 0.1
     volume_slices: NonNegativeFloat = 0.3
+    slabs_per_series: PositiveInt = 20
     untyped_repeats: PositiveInt = 1
     outliers: NonNegativeFloat = 0.04
     bfloat16: bool = False
@@ -169,6 +176,10 @@ class Abstaining(_Table):
 class Series(_Table):
     min_slices: PositiveInt = 2
     min_extent_mm: NonNegativeFloat = 3.0
+    # The rest is for a model with a series head.
+    mask_level: Annotated[float, Field(gt=0, lt=1)] = 0.5
+    least_patients: PositiveInt = 10
+    found_lesions: Share = 0.95
 
 
 class Recipe(_Table):
@@ -187,8 +198,9 @@ class Recipe(_Table):
 
     @model_validator(mode="after")
     def _can_resize(self) -> "Recipe":
-        if self.schedule.start_scale < 1 and (self.network.kind, self.network.pooling == "flatten") != ("plain", False):
-            raise ValueError("schedule.start_scale needs a plain network that pools")
+        pools = self.network.kind == "plain" and self.network.pooling != "flatten"
+        if self.schedule.start_scale < 1 and not (pools or self.network.kind == "mask"):
+            raise ValueError("schedule.start_scale needs the mask kind, or a plain network that pools")
         return self
 
     @property

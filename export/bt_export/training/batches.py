@@ -1,8 +1,10 @@
-"""A run's batches. Each depends on the seed and its number alone, so a resumed run repeats an unbroken one."""
+"""A run's batches. Each follows from the seed, its number and the last checkpoint, so resuming changes none."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import cv2
 import numpy as np
 import torch
 from numpy.random import Generator
@@ -11,84 +13,128 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from bt_export.data.dataset import Slices
-from bt_export.recipes.tables import Augmentation, Recipe
-from bt_export.training.augment import contrast, effects, lesions
-from bt_export.training.augment.outliers import outlier
+from bt_export.data.series import LabelledSeries
+from bt_export.networks.mask import MASK_STRIDE
+from bt_export.recipes.tables import SEQUENCES, Augmentation, Recipe
+from bt_export.training.augment import effects
+from bt_export.training.augment.marks import box_of, even_marks
+from bt_export.training.augment.outliers import coarse_scan, outlier
+from bt_export.training.edits import Editor
+from bt_export.training.examples import Example, SlabPool, slice_example
+from bt_export.training.schedule import image_scale
 from bt_runtime.filters import filtered
 
+UNKNOWN = -1
 _OUTLIER = -1
-_NO_BOX = np.full(4, np.nan)
 _NONE = Augmentation()
+_SIZE_STEP = 32
+_COARSE_SHARE = 0.3  # of the outliers, where there are series to make them from
 
 
 class Batch(NamedTuple):
+    """The examples of one step."""
+
     images: Tensor
     allowed: Tensor  # every class, for an outlier
     boxes: Tensor
+    marks: Tensor  # (batch, side, side, 2), at the mask's stride
     holds_brain: Tensor
+    is_vouched: Tensor
+    sequences: Tensor  # an index into `SEQUENCES`, or UNKNOWN
+    clear_slabs: Tensor  # for a slab that is shown without a lesion, its number; or UNKNOWN
 
 
 class Batches(Dataset[Batch]):
-    def __init__(self, slices: Slices, recipe: Recipe, background: int | None, seed: int) -> None:
+    """Examples are numbered: the slices first, and then the slabs."""
+
+    def __init__(
+        self, slices: Slices, series: Sequence[LabelledSeries], recipe: Recipe, background: int | None, seed: int
+    ) -> None:
         self._slices, self._recipe, self._background, self._seed = slices, recipe, background, seed
-        self._donors = np.flatnonzero(~np.isnan(slices.boxes[:, 0]) & (background is not None))
+        self._slabs = SlabPool(series, background)
+        self._typed_sequence = recipe.labels.typed_sequence if series else ""
+        self.false_alarms = np.zeros(len(self._slabs), np.float32)  # the trainer renews them after each epoch
+        self._order: tuple[int, NDArray[np.int64]] | None = None
+
+        boxed = np.flatnonzero(~np.isnan(slices.boxes[:, 0]))
+        donors = {name: rows + len(slices) for name, rows in self._slabs.donors.items()}
+        self._editor = Editor(recipe.augmentation, background, self._example, boxed, donors)
+
         # Whole heads hold far more slices than they are worth, so an epoch takes a fresh draw of them.
+        schedule = recipe.schedule
         is_background = slices.allowed[:, background] if background is not None else np.zeros(len(slices), bool)
-        self._pool, self._always = (np.flatnonzero((slices.from_volume & is_background) == v) for v in (True, False))
-        is_untyped = slices.allowed[self._always].sum(axis=1) > 1
-        self._always = np.repeat(self._always, np.where(is_untyped, recipe.schedule.untyped_repeats, 1))
-        self._drawn = min(len(self._pool), math.ceil(recipe.schedule.volume_slices * len(self._always)))
-        self._outliers = math.ceil(recipe.schedule.outliers * len(self._always))
-        self.per_epoch = max(1, (len(self._always) + self._drawn + self._outliers) // recipe.schedule.batch_size)
+        is_pooled = slices.from_volume & is_background
+        self._pool = np.flatnonzero(is_pooled & ~slices.from_series)
+        always = np.flatnonzero(~is_pooled & ~slices.from_series)
+        self._always = np.repeat(always, np.where(slices.allowed[always].sum(axis=1) > 1, schedule.untyped_repeats, 1))
+        self._drawn = min(len(self._pool), math.ceil(schedule.volume_slices * len(self._always)))
+        self._drawn_slabs = schedule.slabs_per_series * sum(not one.is_recut for one in series)
+        self._outliers = math.ceil(schedule.outliers * (len(self._always) + self._drawn_slabs))
+        count = len(self._always) + self._drawn + self._drawn_slabs + self._outliers
+        self.per_epoch = max(1, count // schedule.batch_size)
 
     def __len__(self) -> int:
         return self.per_epoch * self._recipe.schedule.epochs
 
     def __getitem__(self, step: int) -> Batch:
         epoch, number = divmod(step, self.per_epoch)
-        rng = np.random.default_rng((self._seed, 0, epoch))
-        drawn = rng.choice(self._pool, self._drawn, replace=False)
-        order = rng.permutation(np.concatenate([self._always, drawn, np.full(self._outliers, _OUTLIER)]))
-        rng, size = np.random.default_rng((self._seed, 1, step)), self._recipe.schedule.batch_size
-        examples = [self._example(rng, row) for row in order[number * size : (number + 1) * size]]
-        images, allowed, boxes, holds_brain = (torch.from_numpy(np.stack(c)) for c in zip(*examples, strict=True))
-        return Batch(images, allowed, boxes.float(), holds_brain.float())
+        rng, count = np.random.default_rng((self._seed, 1, step)), self._recipe.schedule.batch_size
+        rows = self._epoch_order(epoch)[number * count : (number + 1) * count]
+        examples = [self._augmented(rng, row, self._size(step)) for row in rows.tolist()]
+        return Batch(*(torch.from_numpy(np.stack(column)) for column in zip(*examples, strict=True)))
 
-    def _example(self, rng: Generator, row: int) -> tuple[Any, ...]:
-        settings, size = self._recipe.augmentation, self._recipe.network.size
-        if row != _OUTLIER and settings == _NONE:
-            slices = self._slices
-            return slices.images[row], slices.allowed[row], slices.boxes[row], slices.holds_brain[row]
+    def _epoch_order(self, epoch: int) -> NDArray[np.int64]:
+        if self._order is None or self._order[0] != epoch:
+            rng = np.random.default_rng((self._seed, 0, epoch))
+            rows = [self._always, rng.choice(self._pool, self._drawn, replace=False), np.full(self._outliers, _OUTLIER)]
+            if self._drawn_slabs:
+                rows.append(len(self._slices) + self._slabs.draw(rng, self._drawn_slabs, self.false_alarms))
+            self._order = epoch, rng.permutation(np.concatenate(rows))
+        return self._order[1]
+
+    def _size(self, step: int) -> int:
+        """The mask kind starts on smaller images. The plain kind shrinks them itself, after its image steps."""
+        network = self._recipe.network
+        if network.kind != "mask":
+            return network.size
+        scale = image_scale(self._recipe.schedule, (step + 0.5) / len(self))
+        return max(1, round(network.size * scale / _SIZE_STEP)) * _SIZE_STEP
+
+    def _example(self, row: int) -> Example:
+        if row >= len(self._slices):
+            return self._slabs.example(row - len(self._slices))
+        return slice_example(self._slices, row, self._background, self._typed_sequence)
+
+    def _augmented(self, rng: Generator, row: int, size: int) -> tuple[Any, ...]:
+        """One row of a `Batch`."""
+        settings = self._recipe.augmentation
         if row == _OUTLIER:
-            image = outlier(rng, self._canvas(int(rng.integers(len(self._slices)))), size)
-            allowed, box, holds_brain = np.ones_like(self._slices.allowed[0]), _NO_BOX, 0.0
+            example = self._outlier(rng, size)
+            image, marks = example.canvas, example.marks
         else:
-            canvas, allowed, box = self._edited(rng, row)
+            example = self._editor.edited(rng, self._example(row))
+            image, marks = effects.move(rng, example.canvas, example.marks, size, settings)
             if rng.random() < settings.bend:
-                canvas, box = effects.bend(rng, canvas, box)
-            image, box = effects.move(rng, canvas, box, size, settings)
-            holds_brain = self._slices.holds_brain[row]
-        grey = effects.vary_scanner(rng, effects.vary_light(rng, image, settings), settings.scanner_effects)
-        return filtered(grey, self._recipe.enhancement.filters, self._recipe.network.height), allowed, box, holds_brain
+                image, marks = effects.bend(rng, image, marks)
+        if settings == _NONE and 0 <= row < len(self._slices) and size == self._recipe.network.size:
+            grey = self._slices.images[row]
+        else:
+            grey = effects.vary_scanner(rng, effects.vary_light(rng, image, settings), settings.scanner_effects)
+            grey = filtered(grey, self._recipe.enhancement.filters, self._recipe.network.height)
+        is_clear_slab = row >= len(self._slices) and not example.marks.any()
+        return (
+            grey,
+            example.allowed,
+            box_of(marks).astype(np.float32),
+            cv2.resize(marks, (size // MASK_STRIDE,) * 2, interpolation=cv2.INTER_AREA),
+            np.float32(example.holds_brain),
+            example.is_vouched or example.is_from_volume,
+            SEQUENCES.index(example.sequence) if example.sequence else UNKNOWN,
+            row - len(self._slices) if is_clear_slab else UNKNOWN,
+        )
 
-    def _edited(self, rng: Generator, row: int) -> tuple[effects.Image, NDArray[np.bool_], effects.Box]:
-        canvas, allowed, box = self._canvas(row), self._slices.allowed[row], self._slices.boxes[row]
-        if self._background is None or not len(self._donors):
-            return canvas, allowed, box
-        settings, is_control = self._recipe.augmentation, rng.random() < 0.4
-        healthy = np.arange(len(allowed)) == self._background
-        if allowed[self._background]:
-            if rng.random() < settings.restyle * (1 if self._slices.from_volume[row] else 0.5):
-                canvas = contrast.restyle(rng, canvas)
-            if self._slices.holds_brain[row] == 1 and rng.random() < settings.paste_lesion / 0.6:
-                donor = rng.choice(self._donors)
-                if pasted := lesions.paste(rng, canvas, self._canvas(donor), self._slices.boxes[donor], is_control):
-                    return (pasted[0], allowed, box) if is_control else (pasted[0], ~healthy, pasted[1])
-        elif not np.isnan(box[0]) and rng.random() < settings.paint_out / 0.6:
-            painted = lesions.paint_out(rng, canvas, box, is_control)
-            if painted is not None:
-                return (painted, allowed, box) if is_control else (painted, healthy, _NO_BOX)
-        return canvas, allowed, box
-
-    def _canvas(self, row: int) -> effects.Image:
-        return np.asarray(self._slices.canvases[row] / np.float32(255))
+    def _outlier(self, rng: Generator, size: int) -> Example:
+        scan = self._slices.canvases[rng.integers(len(self._slices))] / np.float32(255)
+        is_coarse = self._drawn_slabs and rng.random() < _COARSE_SHARE
+        image = coarse_scan(rng, scan, size) if is_coarse else outlier(rng, scan, size)
+        return Example(image, even_marks(size, 1), np.ones_like(self._slices.allowed[0]), 0.0)

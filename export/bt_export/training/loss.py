@@ -1,17 +1,24 @@
-"""What the network is taught: the class, where the lesion is and isn't, and whether it sees a brain."""
+"""What the network is taught: the class, where the lesion is and isn't, the sequence, and whether it sees a brain."""
+
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from bt_export.networks.base import Lesions, Net
-from bt_export.training.batches import Batch
+from bt_export.networks.mask import evidence_of
+from bt_export.training.batches import UNKNOWN, Batch
 
 _EXCLUDED = -1e4
 _MAP_WEIGHT = 0.5
 _BRAIN_WEIGHT = 0.5
 _CELL_WEIGHT = 2.0
 _SOFTENING = 2.0
+_SEQUENCE_WEIGHT = 0.3
+_CELLS_WEIGHT, _DICE_WEIGHT, _OUTSIDE_WEIGHT = 10.0, 2.0, 0.4
+_CLEAR_CELLS = 2  # this far from the marks, there is no lesion
+_TRUST = 1.5  # a picture counts fully down to a brain score of one over this
 
 
 def label_loss(logits: Tensor, allowed: Tensor) -> Tensor:
@@ -19,7 +26,15 @@ def label_loss(logits: Tensor, allowed: Tensor) -> Tensor:
     return -logits.log_softmax(1).masked_fill(~allowed, _EXCLUDED).logsumexp(1)
 
 
-def training_loss(network: Net, batch: Batch, smoothing: float, teacher: Net | None) -> Tensor:
+class Loss(NamedTuple):
+    """Of one batch."""
+
+    total: Tensor
+    lesion_probabilities: Tensor  # for each example; all 0 without a background class
+
+
+def training_loss(network: Net, batch: Batch, smoothing: float, teacher: Net | None) -> Loss:
+    """All that the network's kind can learn from the batch."""
     outputs = network(batch.images)
     with torch.no_grad():
         taught = teacher(batch.images) if teacher else None
@@ -32,20 +47,49 @@ def training_loss(network: Net, batch: Batch, smoothing: float, teacher: Net | N
         typed = (batch.allowed.sum(1) == 1) & batch.allowed[:, kinds].any(1)
         loss = loss - smoothing * typed * logits[:, kinds].log_softmax(1).mean(1)
 
+        found = torch.zeros_like(loss)
+        if network.background is not None:
+            found = 1 - logits.detach().softmax(1)[:, network.background]
         if outputs.lesions is None:
-            return loss.mean()
+            return Loss(loss.mean(), found)
         if teacher and taught and taught.lesions:
             wanted = functional.linear(taught.features, *teacher.linear_head()).detach()
             loss = (loss + _divergence(logits / _SOFTENING, wanted / _SOFTENING) * _SOFTENING**2) / 2
             loss = loss + _CELL_WEIGHT * _cell_loss(outputs.lesions, taught.lesions)
 
-        known = ~batch.holds_brain.isnan()
-        target = batch.holds_brain.nan_to_num()
-        brain = functional.binary_cross_entropy_with_logits(outputs.lesions.brain_logit, target, reduction="none")
-        boxed = ~batch.boxes[:, 0].isnan()
-        total = (loss + _BRAIN_WEIGHT * known * brain).sum()
-        maps = _map_loss(outputs.lesions.map_logits[boxed], batch.boxes[boxed])
-        return (total + _MAP_WEIGHT * maps.sum()) / len(loss)
+        total = (loss + _BRAIN_WEIGHT * _brain_loss(outputs.lesions.brain_logit, batch)).sum()
+        if outputs.lesions.sequence_logits is None:
+            boxed = ~batch.boxes[:, 0].isnan()
+            total = total + _MAP_WEIGHT * _map_loss(outputs.lesions.map_logits[boxed], batch.boxes[boxed]).sum()
+        else:
+            sequences = functional.cross_entropy(
+                outputs.lesions.sequence_logits, batch.sequences, ignore_index=UNKNOWN, reduction="sum"
+            )
+            total = total + _SEQUENCE_WEIGHT * sequences + _mask_loss(outputs.lesions.map_logits, batch.marks).sum()
+        return Loss(total / len(loss), found)
+
+
+def _brain_loss(logits: Tensor, batch: Batch) -> Tensor:
+    """A picture that nobody vouches for stops counting once it plainly looks like no brain MR: it may be a CT."""
+    loss = functional.binary_cross_entropy_with_logits(logits, batch.holds_brain.nan_to_num(), reduction="none")
+    trust = torch.where(batch.is_vouched, 1, (_TRUST * logits.detach().sigmoid()).clamp(max=1))
+    return ~batch.holds_brain.isnan() * trust * loss
+
+
+def _mask_loss(logits: Tensor, marks: Tensor) -> Tensor:
+    """Cross-entropy and Dice where the marks are sure, and what lies well outside them should look healthy."""
+    surely, possibly = marks.unbind(-1)
+    known = 1 - (possibly - surely).clamp(0, 1)
+    cells = (known * functional.binary_cross_entropy_with_logits(logits, surely, reduction="none")).mean((1, 2))
+
+    found, area = known * logits.sigmoid(), surely.sum((1, 2))
+    dice = 2 * (found * surely).sum((1, 2)) / (found.square() + surely.square()).sum((1, 2)).clamp(min=1e-3)
+    is_marked = area > 0.5
+
+    near = functional.max_pool2d(possibly[:, None], 2 * _CLEAR_CELLS + 1, 1, _CLEAR_CELLS)[:, 0] > 0
+    outside = functional.softplus(evidence_of(logits.masked_fill(near, _EXCLUDED).flatten(1)))[:, 0]
+    is_partly_clear = near.flatten(1).any(1) & (possibly.mean((1, 2)) < 0.5)
+    return _CELLS_WEIGHT * cells + _DICE_WEIGHT * is_marked * (1 - dice) + _OUTSIDE_WEIGHT * is_partly_clear * outside
 
 
 def _divergence(logits: Tensor, wanted: Tensor) -> Tensor:
@@ -55,7 +99,8 @@ def _divergence(logits: Tensor, wanted: Tensor) -> Tensor:
 def _cell_loss(outputs: Lesions, taught: Lesions) -> Tensor:
     """Match the teacher's features: half the weight is spread evenly, and half lies where its map points."""
     attention = taught.map_logits.flatten(1).softmax(1).view_as(taught.map_logits)
-    weights = functional.avg_pool2d(attention, 2, divisor_override=1) + 4 / attention[0].numel()
+    stride = attention.shape[1] // taught.cells.shape[2]
+    weights = functional.avg_pool2d(attention, stride, divisor_override=1) + stride**2 / attention[0].numel()
     error = (outputs.cells - taught.cells).square().mean(1) / taught.cells.square().mean()
     return (error * weights).sum((1, 2)) / 2
 

@@ -1,5 +1,6 @@
 """A run folder: `run.json` says what is trained on what, and `checkpoint.pt` how far it has come."""
 
+import hashlib
 import io
 import json
 import logging
@@ -11,7 +12,10 @@ import numpy as np
 import torch
 from pydantic import BaseModel
 
-from bt_export.data.dataset import Slices, load_slices
+from bt_export.data.dataset import Slices, labelled_entries, load_slices
+from bt_export.data.labels import Classes
+from bt_export.data.mixed import load_mixed, series_in
+from bt_export.data.series import LabelledSeries
 from bt_export.data.splits import as_published, hold_out, split
 from bt_export.errors import RunError
 from bt_export.networks import new_network
@@ -24,6 +28,8 @@ from bt_runtime.support import atomic_write
 
 log = logging.getLogger(__name__)
 
+_CHECKPOINT = "checkpoint.pt"
+
 
 class Plan(BaseModel, frozen=True):
     """All that decides a run's result."""
@@ -31,11 +37,14 @@ class Plan(BaseModel, frozen=True):
     recipe: Recipe
     data: tuple[Path, ...]
     validation_fold: int | None = None
+    validation_sites: tuple[str, ...] = ()
     seed: int = 0
     teacher: Path | None = None  # a finished run to distil
+    start_from: str | None = None  # weights from `export --weights`, or the name of a shipped model
     split: Literal["groups", "publisher"] = "groups"
     held_out: tuple[int, int] | None = None  # for cross-validation: the number of parts, and which one to leave out
-    format_version: Literal[1, 2] = 2  # format 1 took each DICOM file by itself, and its checkpoints depend on that
+    # Format 1 took each DICOM file by itself, and its checkpoints depend on that. Before 3, `edge` had no mask.
+    format_version: Literal[1, 2, 3] = 3
 
     def trains_like(self, other: "Plan") -> bool:
         aligned = self.model_copy(update={"recipe": other.recipe, "format_version": other.format_version})
@@ -48,15 +57,22 @@ class Data(NamedTuple):
     classes: tuple[str, ...]
     background: int | None
     held_out: Slices | None = None
+    training_series: tuple[LabelledSeries, ...] = ()
+    validation_series: tuple[LabelledSeries, ...] = ()
 
     def digest(self) -> str:
-        return self.training.digest()[:32] + self.validation.digest()[:32]
+        """Changes when anything that training sees does."""
+        digest = self.training.digest()[:32] + self.validation.digest()[:32]
+        if series := self.training_series + self.validation_series:
+            known = [(one.stored.digest, one.entry.site, one.entry.sequence) for one in series]
+            digest = hashlib.sha256(repr((digest, known)).encode()).hexdigest()
+        return digest
 
 
 class Run:
     def __init__(self, folder: Path, plan: Plan) -> None:
         self.folder, self.plan = folder, plan
-        self._checkpoint = folder / "checkpoint.pt"
+        self._checkpoint = folder / _CHECKPOINT
 
     @classmethod
     def open(cls, folder: Path) -> "Run":
@@ -65,6 +81,15 @@ class Run:
             return cls(folder, Plan.model_validate({"format_version": 1, **stored}))
         except (OSError, TypeError, ValueError) as error:
             raise RunError(f"{folder} holds no readable run.json; expected a folder from `bt-export train`") from error
+
+    @classmethod
+    def earlier_recipe(cls, folder: Path, name: str) -> Recipe | None:
+        """The recipe of this name, if a run of an earlier format in `folder` began with it."""
+        if not (folder / _CHECKPOINT).exists():
+            return None
+        stored = cls.open(folder).plan
+        is_earlier = stored.format_version < Plan.model_fields["format_version"].default
+        return stored.recipe if is_earlier and stored.recipe.name == name else None
 
     @classmethod
     def resumed(cls, folder: Path, plan: Plan) -> "Run":
@@ -87,19 +112,36 @@ class Run:
         return run
 
     def load_data(self) -> Data:
-        plan, recipe, held_out = self.plan, self.plan.recipe, None
-        slices, classes = load_slices(plan.data, recipe.labels, recipe.network.size, plan.format_version > 1)
+        """Read the plan's data, and split it."""
+        plan, held_out = self.plan, None
+        slices, series, classes = self._read_data()
         if plan.split == "publisher":
             slices = as_published(slices)
         if plan.held_out:
             slices, held_out = hold_out(slices, classes.names, *plan.held_out, plan.seed)
-        training, validation = split(slices, classes.names, plan.validation_fold, plan.seed, plan.split == "publisher")
+        training, validation = split(
+            slices, classes.names, plan.validation_fold, plan.seed, plan.split == "publisher", plan.validation_sites
+        )
         log.info("classes: %s", ", ".join(map(repr, classes.names)))
         for name, part in (("training", training), ("validation", validation)):
-            log.info("%s: %d slices in %d groups", name, len(part), len(set(part.groups)))
+            whole = f" and {len(set(part.sources[part.from_series]))} series" if series else ""
+            log.info("%s: %d slices%s in %d groups", name, (~part.from_series).sum(), whole, len(set(part.groups)))
         background = classes.names.index(classes.background) if classes.background else None
         held_out = None if held_out is None else self._filtered(held_out)
-        return Data(self._filtered(training), self._filtered(validation), classes.names, background, held_out)
+        parts = self._filtered(training), self._filtered(validation)
+        return Data(
+            *parts, classes.names, background, held_out, series_in(training, series), series_in(validation, series)
+        )
+
+    def _read_data(self) -> tuple[Slices, list[LabelledSeries], Classes]:
+        """Volumes are learnt as whole series if the network makes masks and the data has some."""
+        plan, recipe = self.plan, self.plan.recipe
+        if recipe.network.kind == "mask":
+            entries, classes = labelled_entries(plan.data, recipe.labels)
+            if classes.background and any(entry.mask for entry, _ in entries):
+                return *load_mixed(entries, classes, recipe.network.size, self.folder / "cache"), classes
+        slices, classes = load_slices(plan.data, recipe.labels, recipe.network.size, plan.format_version > 1)
+        return slices, [], classes
 
     def _filtered(self, slices: Slices) -> Slices:
         names, height = self.plan.recipe.enhancement.filters, self.plan.recipe.network.height

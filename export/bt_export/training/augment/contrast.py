@@ -8,7 +8,19 @@ from bt_export.training.augment.effects import Image, smooth_noise
 
 
 def restyle(rng: Generator, image: Image) -> Image:
-    return _with_agent(rng, image) if rng.random() < 0.65 else _reweighted(rng, image)
+    """The look of contrast agent, or of another weighting."""
+    return _with_agent(rng, image) if rng.random() < 0.65 else reweighted(rng, image)
+
+
+def remapped(rng: Generator, image: Image) -> Image:
+    """Another protocol of the same sequence: tissues keep their order of brightness, but not their distances."""
+    values = np.cumsum([0, *np.exp(rng.normal(0, 0.45, 5))])
+    return _looked_up(image, np.linspace(0, 1, 6), values / values[-1])
+
+
+def _looked_up(image: Image, knots: Image, values: Image) -> Image:
+    table = np.interp(np.arange(256) / 255, knots, values).astype(np.float32)
+    return cv2.LUT(cv2.convertScaleAbs(image, alpha=255), table)
 
 
 def _with_agent(rng: Generator, image: Image) -> Image:
@@ -17,7 +29,7 @@ def _with_agent(rng: Generator, image: Image) -> Image:
     wanted = rng.uniform(0.28, 0.5)
     knots = np.array([0, 0.35 * level, level, min(1.25 * level, 0.95), 1])
     values = np.array([0, 0.45 * wanted, wanted, wanted * rng.uniform(1.08, 1.3), rng.uniform(0.7, 1)])
-    darker = np.interp(image, knots, values).astype(np.float32)
+    darker = _looked_up(image, knots, values)
 
     vessels = np.zeros((side, side), np.uint8)
     inside = cv2.erode(cv2.blur(image, (9, 9)), np.ones((5, 5))) > 0.3 * level
@@ -31,10 +43,10 @@ def _with_agent(rng: Generator, image: Image) -> Image:
     return np.asarray(darker + weight * (1 - darker), np.float32)
 
 
-def _reweighted(rng: Generator, image: Image) -> Image:
+def reweighted(rng: Generator, image: Image) -> Image:
     """Tissues in another order of brightness, as another sequence would show them. Air stays black."""
     knots = np.linspace(0, 1, 6)
     values = np.clip(knots + rng.normal(0, 0.22, 6), 0.12, 1)
     values[0] = 0
-    shaded = np.interp(image, knots, values) * (1 + 0.05 * smooth_noise(rng, len(image), 4))
+    shaded = _looked_up(image, knots, values) * (1 + 0.05 * smooth_noise(rng, len(image), 4))
     return np.asarray(np.clip(shaded, 0, 1), np.float32)

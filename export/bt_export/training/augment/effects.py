@@ -1,5 +1,6 @@
 """What differs between scanners and collections, applied at random so that none of it predicts the label."""
 
+from collections.abc import Callable
 from typing import Any
 
 import cv2
@@ -17,8 +18,8 @@ def smooth_noise(rng: Generator, side: int, cells: int) -> Image:
     return cv2.resize(rng.standard_normal((cells, cells), np.float32), (side, side), interpolation=cv2.INTER_CUBIC)
 
 
-def move(rng: Generator, canvas: Image, box: Box, size: int, settings: Augmentation) -> tuple[Image, Box]:
-    """Rotate, zoom, stretch, shear, shift and mirror a canvas into an image of `size`, and its box with it."""
+def move(rng: Generator, canvas: Image, marks: Image, size: int, settings: Augmentation) -> tuple[Image, Image]:
+    """Rotate, zoom, stretch, shear, shift and mirror a canvas into an image of `size`, and its marks with it."""
     angle = np.radians(rng.triangular(-1, 0, 1) * settings.rotation_degrees)
     scale = np.exp(settings.zoom * (rng.triangular(-1.2, 0, 1.2) + rng.uniform(-0.3, 0.3, 2)))
     if settings.mirror and rng.random() < 0.5:
@@ -31,19 +32,26 @@ def move(rng: Generator, canvas: Image, box: Box, size: int, settings: Augmentat
     shift = 0.5 + settings.zoom * rng.uniform(-0.3, 0.3, 2) - linear @ (0.5, 0.5)
     in_pixels = linear * size / len(canvas)
     matrix = np.column_stack([in_pixels, shift * size + in_pixels @ (0.5, 0.5) - 0.5])
-    centre = linear @ (box[:2] + box[2:]) / 2 + shift
-    half = np.linalg.norm(linear * (box[2:] - box[:2]) / 2, axis=1)  # of the ellipse in the box: it rotates tightly
-    return cv2.warpAffine(canvas, matrix, (size, size)), np.concatenate([centre - half, centre + half])
+    image = cv2.warpAffine(canvas, matrix, (size, size))
+    return image, _warped_marks(marks, size, lambda layer: cv2.warpAffine(layer, matrix, (size, size)))
 
 
-def bend(rng: Generator, image: Image, box: Box) -> tuple[Image, Box]:
+def bend(rng: Generator, image: Image, marks: Image) -> tuple[Image, Image]:
     """Warp smoothly, so that a patient can't be known by the shape of the head or the lesion."""
     side, cells = len(image), int(rng.integers(4, 9))
-    shifts = np.dstack([smooth_noise(rng, side, cells) for _ in range(2)]) * (rng.uniform(0.04, 0.11) * side / cells)
-    if not np.isnan(box[0]):
-        x, y = np.clip((box[:2] + box[2:]) / 2 * side, 0, side - 1).astype(int)
-        box = box - np.tile(shifts[y, x], 2) / side
-    return cv2.remap(image, shifts, None, cv2.INTER_LINEAR | cv2.WARP_RELATIVE_MAP), box
+    shifts = cv2.merge([smooth_noise(rng, side, cells) for _ in range(2)]) * (rng.uniform(0.04, 0.11) * side / cells)
+
+    def warp(layer: Image) -> Image:
+        return cv2.remap(layer, shifts, None, cv2.INTER_LINEAR | cv2.WARP_RELATIVE_MAP)
+
+    return warp(image), _warped_marks(marks, side, warp)
+
+
+def _warped_marks(marks: Image, size: int, warp: Callable[[Image], Image]) -> Image:
+    """Most examples have no marks. OpenCV warps two layers faster one by one."""
+    if not marks.any():
+        return np.zeros((size, size, 2), np.float32)
+    return cv2.merge([warp(layer) for layer in cv2.split(marks)])
 
 
 def vary_light(rng: Generator, image: Image, settings: Augmentation) -> Image:

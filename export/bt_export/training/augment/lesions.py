@@ -8,29 +8,46 @@ import numpy as np
 from numpy.random import Generator
 
 from bt_export.training.augment.effects import Box, Image, smooth_noise
+from bt_export.training.augment.marks import box_of
+from bt_export.training.augment.mimics import depth_in_head
 
 _LEAST_CHANGE = 0.1
-_RIM = 1.25  # the blended patch, in box sizes
+_SCALP_DEPTH = 0.09  # in sides of the image
 
 
-def paste(rng: Generator, host: Image, donor: Image, box: Box, elsewhere: bool) -> tuple[Image, Box] | None:
-    """Put the donor's lesion into the host's tissue and give its box. With `elsewhere`, a healthy patch instead."""
-    size = box[2:] - box[:2]
-    taken = _tissue_point(rng, donor, size, avoid=box) if elsewhere else (box[:2] + box[2:]) / 2
-    scale = float(np.clip(rng.uniform(0.6, 1.15), 0.07 / size.max(), 0.35 / size.max()))
-    put = _tissue_point(rng, host, size * scale)
+def paste(
+    rng: Generator, host: Image, donor: Image, marks: Image, elsewhere: bool, is_skull_base: bool = False
+) -> tuple[Image, Image] | None:
+    """Put the donor's lesion into the host's tissue and give its marks. With `elsewhere`, a healthy patch instead.
+
+    At the skull base, only the back half of an axial slice is brain.
+    """
+    box = box_of(marks)
+    if np.isnan(box[0]):
+        return None
+    size, centre = box[2:] - box[:2], (box[:2] + box[2:]) / 2
+    taken = _tissue_point(rng, donor, size, avoid=box) if elsewhere else centre
+    scale = float(np.clip(rng.uniform(0.5, 1.15), 0.07 / size.max(), 0.35 / size.max()))
+    is_deep = depth_in_head(host) > _SCALP_DEPTH + size.min() * scale / 4
+    is_deep[: len(host) // 2] &= not is_skull_base
+    put = _tissue_point(rng, host, size * scale, within=is_deep)
     if taken is None or put is None:
         return None
-    matrix = cv2.getRotationMatrix2D(tuple(taken * len(donor)), rng.uniform(-30, 30), scale)
-    matrix[:, 2] += (put - taken) * len(host)
+    angle_degrees = rng.uniform(-30, 30)
+
+    def moved(layer: Image, source: Box) -> Image:
+        matrix = cv2.getRotationMatrix2D(tuple(source * len(donor)), angle_degrees, scale)
+        matrix[:, 2] += (put - source) * len(host)
+        return cv2.warpAffine(layer, matrix, host.shape)
+
     gain = np.clip(_tissue_level(host) / _tissue_level(donor), 0.5, 1.6) * rng.uniform(0.9, 1.15)
-    patch = cv2.warpAffine(donor, matrix, host.shape) * float(gain)
-    half = size * scale / 2
-    pasted = _blend(rng, host, patch, put, half * rng.uniform(1.0, _RIM))
-    change = abs((pasted - host).sum()) / (np.pi * half.prod() * host.size)
-    if change < _LEAST_CHANGE and not elsewhere:  # calling what can't be seen a lesion would teach false alarms
+    surely, possibly = (moved(layer, centre) for layer in cv2.split(marks))
+    weight = np.minimum(cv2.GaussianBlur(possibly, (0, 0), rng.uniform(0.8, 2.5)) * rng.uniform(1, 2), 1)
+    change = weight * (moved(donor, taken) * float(gain) - host)
+    # Calling what can't be seen a lesion would teach false alarms.
+    if not elsewhere and abs((change * surely).sum()) <= _LEAST_CHANGE * surely.sum():
         return None
-    return pasted, np.concatenate([put - half, put + half])
+    return host + change, cv2.merge([surely, possibly])
 
 
 def paint_out(rng: Generator, image: Image, box: Box, elsewhere: bool) -> Image | None:
@@ -60,11 +77,15 @@ def _blend(rng: Generator, base: Image, patch: Image, centre: Box, half: Box) ->
     return np.asarray(base + weight * (patch - base))
 
 
-def _tissue_point(rng: Generator, image: Image, size: Box, avoid: Box | None = None) -> Box | None:
+def _tissue_point(
+    rng: Generator, image: Image, size: Box, avoid: Box | None = None, within: Image | None = None
+) -> Box | None:
     """A centre whose surroundings of `size` are tissue, toward the top and middle, where the brain is."""
     side, level = len(image), _tissue_level(image)
     for _ in range(12):
         centre = rng.uniform((0.22, 0.2), (0.78, 0.74))
+        if within is not None and not within[int(centre[1] * side), int(centre[0] * side)]:
+            continue
         (x0, y0), (x1, y1) = (np.clip((centre + sign * size / 2) * side, 0, side).astype(int) for sign in (-1, 1))
         region = image[y0 : y1 + 1, x0 : x1 + 1]
         if (region > 0.4 * level).mean() > 0.93 and (avoid is None or _clear_of(centre, size * 0.8, avoid)):

@@ -7,7 +7,8 @@ import cv2
 import numpy as np
 from numpy.random import Generator
 
-from bt_export.training.augment.effects import Image, smooth_noise
+from bt_export.training.augment.effects import Image, rician, smooth_noise
+from bt_export.training.augment.mimics import depth_in_head
 from bt_runtime.fit import fit
 
 _SIDE = 192
@@ -26,6 +27,17 @@ def outlier(rng: Generator, scan: Image, size: int) -> Image:
             image = image[: rng.integers(_SIDE // 2, _SIDE)]
         if fitted := fit(np.rot90(image, int(rng.integers(4)) if rng.random() < 0.5 else 0), size):
             return fitted[0] / np.float32(255)
+
+
+def coarse_scan(rng: Generator, scan: Image, size: int) -> Image:
+    """`scan` as functional, diffusion and perfusion series show a head: coarse, noisy, warped, and without a scalp."""
+    brain = scan * np.clip((depth_in_head(scan) - rng.uniform(0.04, 0.09)) * 30, 0.05, 1)
+    side = int(rng.integers(26, 50))
+    small = cv2.resize(brain, (side, side), interpolation=cv2.INTER_AREA)
+    small = small ** rng.uniform(0.5, 1.2) * (1 + 0.15 * smooth_noise(rng, side, 5))
+    small = rician(rng, small, rng.uniform(0.01, 0.08) * float(small.max()))
+    fitted = fit(small, size)
+    return fitted[0] / np.float32(255) if fitted else outlier(rng, scan, size)
 
 
 def _noise(rng: Generator, _scan: Image) -> Image:

@@ -1,0 +1,116 @@
+"""Change what an example shows, and its labels with it, so that no look of a collection predicts the answer."""
+
+from collections.abc import Callable
+
+import numpy as np
+from numpy.random import Generator
+from numpy.typing import NDArray
+
+from bt_export.recipes.tables import Augmentation
+from bt_export.training.augment import contrast, lesions, mimics
+from bt_export.training.augment.marks import box_of
+from bt_export.training.examples import Example
+
+_CONTROL_SHARE = 0.4  # of pastes and paintings
+_ABOVE_EYES_MM = (8, 85)  # below the top of the head: here the brain fills the skull's outline
+_PASTING_MM = (12, 135)  # the same: from the top of the brain into the cerebellum
+_STROKE_SHARE = 0.3  # of the mimics
+
+
+class Editor:
+    """`example` gives an example by its number. `boxed` numbers the slices with boxes, and `masked` the slabs."""
+
+    def __init__(
+        self,
+        settings: Augmentation,
+        background: int | None,
+        example: Callable[[int], Example],
+        boxed: NDArray[np.int64],
+        masked: dict[str, NDArray[np.int64]],
+    ) -> None:
+        self._settings, self._background, self._example = settings, background, example
+        self._boxed, self._masked = boxed, masked
+
+    def edited(self, rng: Generator, example: Example) -> Example:
+        """The example, perhaps with another contrast, a lesion more or less, a mimic, or no skull."""
+        has_donors = len(self._boxed) or any(map(len, self._masked.values()))
+        if self._background is None or not has_donors:
+            return example
+        if example.holds_brain == 0:
+            return self._varied_outlier(rng, example)
+        settings = self._settings
+        is_clear = example.allowed[self._background] and example.allowed.sum() == 1
+        is_high = _ABOVE_EYES_MM[0] < example.below_top_mm < _ABOVE_EYES_MM[1]
+        if is_high and example.sequence and rng.random() < settings.mimics:
+            example = self._with_mimic(rng, example, is_clear)
+        if is_clear:
+            example = self._restyled(rng, example)
+            is_outside = example.below_top_mm < _PASTING_MM[0] or example.below_top_mm > _PASTING_MM[1]
+            can_host = example.holds_brain == 1 and not is_outside
+            if can_host and rng.random() < settings.paste_lesion / (1 - _CONTROL_SHARE):
+                example = self._pasted(rng, example)
+        elif not example.is_from_volume and rng.random() < settings.paint_out / (1 - _CONTROL_SHARE):
+            example = self._painted_out(rng, example)
+        if not is_clear and rng.random() < settings.remap:
+            example = example._replace(canvas=contrast.remapped(rng, example.canvas))
+        if is_high and rng.random() < settings.strip_skull:
+            example = self._stripped(rng, example)
+        return example
+
+    def _varied_outlier(self, rng: Generator, example: Example) -> Example:
+        """There are few scans of other organs, so each is shown in any direction and with any contrast."""
+        canvas = np.ascontiguousarray(np.rot90(example.canvas, int(rng.integers(4)) if rng.random() < 0.5 else 0))
+        if rng.random() < 2 * self._settings.remap:
+            canvas = contrast.remapped(rng, canvas) if rng.random() < 0.6 else contrast.reweighted(rng, canvas)
+        return example._replace(canvas=canvas)
+
+    def _with_mimic(self, rng: Generator, example: Example, is_clear: bool) -> Example:
+        add = mimics.add_old_stroke if is_clear and rng.random() < _STROKE_SHARE else mimics.add_plaques
+        return example._replace(canvas=add(rng, example.canvas, example.sequence))
+
+    def _restyled(self, rng: Generator, example: Example) -> Example:
+        """Plain T1 gets the look of contrast agent, which few heads without a lesion have."""
+        chance = self._settings.restyle * (1 if example.is_from_volume else 0.5)
+        if example.sequence in ("t1", "") and rng.random() < chance:
+            return example._replace(canvas=contrast.restyle(rng, example.canvas), sequence="")
+        if rng.random() < self._settings.remap:
+            return example._replace(canvas=contrast.remapped(rng, example.canvas))
+        return example
+
+    def _pasted(self, rng: Generator, example: Example) -> Example:
+        """The lesion comes from the host's sequence. Boxed slices are mostly contrast T1, and serve for T1 too."""
+        donors = self._masked.get(example.sequence, self._boxed[:0])
+        takes_boxed = example.sequence == "" or (example.sequence in ("t1", "t1c") and rng.random() < 0.6)
+        if len(self._boxed) and (takes_boxed or not len(donors)):
+            donors = self._boxed
+        if not len(donors):
+            return example
+        donor, is_control = self._example(int(rng.choice(donors))), rng.random() < _CONTROL_SHARE
+        is_skull_base = example.below_top_mm > _ABOVE_EYES_MM[1]
+        pasted = lesions.paste(rng, example.canvas, donor.canvas, donor.marks, is_control, is_skull_base)
+        if pasted is None:
+            return example
+        if is_control:
+            return example._replace(canvas=pasted[0])
+        sequence = example.sequence if example.sequence == donor.sequence else ""
+        return example._replace(canvas=pasted[0], marks=pasted[1], allowed=~example.allowed, sequence=sequence)
+
+    def _painted_out(self, rng: Generator, example: Example) -> Example:
+        box, is_control = box_of(example.marks), rng.random() < _CONTROL_SHARE
+        painted = None if np.isnan(box[0]) else lesions.paint_out(rng, example.canvas, box, is_control)
+        if painted is None:
+            return example
+        if is_control:
+            return example._replace(canvas=painted)
+        healthy = np.arange(len(example.allowed)) == self._background
+        return example._replace(canvas=painted, marks=np.zeros_like(example.marks), allowed=healthy)
+
+    def _stripped(self, rng: Generator, example: Example) -> Example:
+        stripped = mimics.strip_skull(rng, example.canvas)
+        if stripped is None:
+            return example
+        canvas, kept = stripped
+        marks = example.marks * kept[..., None]
+        if marks[..., 0].sum() < 0.6 * example.marks[..., 0].sum():
+            return example
+        return example._replace(canvas=canvas, marks=marks)
