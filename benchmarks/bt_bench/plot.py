@@ -1,4 +1,6 @@
-"""Throughput and latency against batch size, as SVG, which the lean install can write."""
+"""Throughput and latency against batch size, as SVG."""
+
+# By hand, so that the plain install can plot: matplotlib would add 60 MB to every device.
 
 import math
 from collections import defaultdict
@@ -13,6 +15,7 @@ _WIDTH, _HEIGHT, _MARGIN, _LINE = 340, 240, 60, 18
 
 
 def plot(rows: Sequence[Row]) -> str:
+    """Two panels, with a line for each model and engine."""
     lines: defaultdict[str, list[Row]] = defaultdict(list)
     for row in sorted(
         (row for row in rows if row.batch_size and row.latency_p50_ms), key=lambda row: row.batch_size or 0

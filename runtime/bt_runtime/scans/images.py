@@ -15,6 +15,7 @@ _GREY = cv2.IMREAD_GRAYSCALE | cv2.IMREAD_ANYDEPTH  # applies EXIF rotation
 
 
 def read(data: bytes) -> Volume:
+    """The whole file."""
     buffer = np.frombuffer(data, np.uint8)
     if data.startswith((b"II", b"MM")):
         return _read_tiff(data, buffer)

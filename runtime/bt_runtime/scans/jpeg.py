@@ -1,30 +1,31 @@
-"""JPEG. Its size is read first, so that limits apply; by hand, as Pillow takes a third as long as decoding does."""
+"""JPEG. Pillow reads the header, so that limits apply first; OpenCV decodes, as it is faster."""
 
-import re
+import io
 from typing import Any
 
 import cv2
 import numpy as np
 from numpy.typing import NDArray
+from PIL.JpegImagePlugin import JpegImageFile
 
 from bt_runtime.errors import ScanError
 from bt_runtime.scans import limits
 from bt_runtime.scans.volume import DAMAGED_IMAGE, Volume, picture_volume
 
-_SEGMENT = re.compile(rb"\xff([\xc0-\xcf\xda-\xfe])(..)", re.DOTALL)  # a marker that has a length
-_FRAMES = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
-_SCAN = 0xDA
+_END_MARKER = b"\xff\xd9"
 
 
 def read(data: bytes) -> Volume:
-    at, has_frame = 2, False
-    while (found := _SEGMENT.search(data, at)) and found[1][0] != _SCAN:  # like libjpeg, it passes over junk
-        if found[1][0] in _FRAMES:
-            rows, columns = (int.from_bytes(data[found.end() + n : found.end() + n + 2], "big") for n in (1, 3))
-            limits.check_pixels(rows, columns)
-            has_frame = True
-        at = found.start(2) + max(2, int.from_bytes(found[2], "big"))
-    if not (found and has_frame) or data.rfind(b"\xff\xd9", found.end()) < 0:
+    """The whole file."""
+    stream = io.BytesIO(data)
+    try:
+        header = JpegImageFile(stream)
+    except (OSError, SyntaxError, ValueError) as error:
+        if "12-bit" in str(error):
+            raise ScanError("found a 12-bit JPEG, which is read only inside DICOM; convert it to PNG") from error
+        raise ScanError(DAMAGED_IMAGE) from error
+    limits.check_pixels(header.height, header.width)
+    if data.rfind(_END_MARKER, stream.tell()) < 0:
         raise ScanError(DAMAGED_IMAGE)
     pixels = cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_GRAYSCALE | cv2.IMREAD_ANYDEPTH)
     if pixels is None or _ends_early(pixels):

@@ -1,5 +1,7 @@
 """The service's settings. One table gives both the options and the keys of the TOML file."""
 
+# argparse and tomllib do the parsing. Every `bt` command reads this table, and pydantic would add 0.1 s to each.
+
 import argparse
 import ipaddress
 import math
@@ -20,6 +22,8 @@ _LEAST_TOKEN = 16
 
 
 class Peer(NamedTuple):
+    """Another DICOM node."""
+
     title: str
     host: str
     port: int
@@ -60,6 +64,8 @@ def _setting(default: Any, parse: Callable[[str], Any], metavar: str, meaning: s
 
 @dataclass(frozen=True)
 class Config:
+    """Raises if the settings contradict each other, or would be unsafe."""
+
     dicom_port: int | None = _setting(None, _port, "N", "receive DICOM on this port")
     ae_title: str = _setting("BT", _title, "AE", "this node's title")
     spool: Path | None = _setting(None, Path, "DIR", "where images and results are kept")
@@ -103,6 +109,7 @@ class Config:
             raise BtError("; ".join(found))
 
     def token(self) -> bytes | None:
+        """What HTTP clients must send."""
         token = self.token_file.read_bytes().strip() if self.token_file else None
         if token is not None and len(token) < _LEAST_TOKEN:
             raise BtError(
@@ -111,6 +118,7 @@ class Config:
         return token
 
     def tls(self, listening: bool, checks_callers: bool = False) -> "ssl.SSLContext | None":
+        """For listening or for sending; None if that goes without TLS."""
         import ssl  # slow to load, and every `bt` command reads this file
 
         if not (self.tls_cert if listening else self.send_tls):
@@ -130,6 +138,7 @@ class Config:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """An option for each setting."""
     parser.add_argument("--config", type=Path, metavar="FILE.toml", help="any of these options, as keys; options win")
     for one in fields(Config):
         meaning = one.metadata["help"] + (f"; default: {one.default}" if one.default else "")
@@ -161,4 +170,5 @@ def with_file(options: argparse.Namespace, parser: argparse.ArgumentParser) -> a
 
 
 def from_options(options: argparse.Namespace) -> Config:
+    """What was not given keeps its default."""
     return Config(**{one.name: value for one in fields(Config) if (value := getattr(options, one.name)) is not None})
