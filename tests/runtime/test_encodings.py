@@ -141,6 +141,11 @@ def test_twelve_bit_jpeg_and_htj2k(tmp_path, syntax, stream, loss):
     assert syntax in syntaxes.DECODED
 
 
+def test_twelve_bit_jpeg_outside_dicom_is_named(classifier, tmp_path):
+    result = classifier.predict(put(tmp_path / "a.jpg", JPEG_12_BITS))
+    assert (result.status, "12-bit JPEG" in result.reason) == ("error", True)
+
+
 def test_a_syntax_that_is_not_decoded_is_named(classifier, tmp_path):
     result = classifier.predict(put(tmp_path / "a.dcm", compressed(bytes(64), uid.MPEG4HP41)))
     assert (result.status, "MPEG-4" in result.reason) == ("error", True)

@@ -4,6 +4,8 @@ import bz2
 import gzip
 import shutil
 import struct
+import subprocess
+import sys
 import tracemalloc
 import zlib
 
@@ -237,3 +239,17 @@ def test_a_format_that_is_not_read_is_named_beside_other_scans(classifier, tmp_p
     *others, picture = classifier.predict_many(tmp_path)
     assert picture.status == "ok"
     assert [(result.status, said in result.reason) for result in others] == [("error", True)] * bool(said)
+
+
+def test_threads_may_load_the_readers_at_once(tmp_path):
+    for name in ("a.mgz", "qfac.nii", "raw.nrrd"):
+        written(tmp_path, name)
+    put(tmp_path / "bytes.dcm", dicom_bytes(mr_slice(head())))
+    put(tmp_path / "a.jpg", encoded(head(), ".jpg"))
+    put(tmp_path / "a.png", encoded(head()))
+    script = (
+        "import sys, concurrent.futures as f, bt_runtime.scans as s; found = list(s.find_series(sys.argv[1:]));"
+        "print(len(list(f.ThreadPoolExecutor(6).map(s.Series.read, found))))"
+    )
+    done = subprocess.run([sys.executable, "-c", script, tmp_path], capture_output=True, text=True)
+    assert done.stdout == "6\n", done.stderr

@@ -165,7 +165,9 @@ def region(meaning, code="", scheme="SCT", character_set="ISO_IR 192"):
     "tags",
     [
         *({"BodyPartExamined": part} for part in ("HEADNECK", "KOPF HALS", "FACE", "TUMOR", "PHANTOM", "WHOLE BRAIN")),
-        *map(region, ("頭部", "頭頸部", "Tête et cou", "Головной мозг", "Εγκέφαλος", "Aivot")),
+        *map(
+            region, ("頭部", "頭頸部", "Tête et cou", "Головной мозг", "Εγκέφαλος", "Aivot", "Cisterna magna", "乳突")
+        ),
         region("頭頸部", character_set=["", "ISO 2022 IR 87"]),
         region("Aivot", "12738006") | {"BodyPartExamined": "NECK"},
         region("Silmä", "81745001"),
@@ -203,6 +205,10 @@ def test_another_part_of_the_body_is_rejected(tmp_path, tags):
         ("sub-01_part-phase_T1w.nii", "phase"),
         ("sub-01_T1map.mgz", "parameter map"),
         ("case7_ADC.hdr", "diffusion"),
+        ("sub-01_T1w_seg.nii.gz", "mask"),
+        ("BraTS-GLI-00001-000-seg.nii.gz", "mask"),
+        ("t1_brain_mask.mgz", "mask"),
+        ("t1_masked.nii", None),
         ("sub-01_part-mag_T1w.nii", None),
         ("sub-bold_acq-dwi_FLAIR.nii", None),
         ("T1_post_DWI.nii", None),

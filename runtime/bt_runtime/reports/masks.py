@@ -5,8 +5,8 @@ import hashlib
 import re
 from pathlib import Path
 
+import nibabel  # as a whole: threads that start at different modules of it get half-loaded ones
 import numpy as np
-from nibabel.nifti1 import Nifti1Image
 from numpy.typing import NDArray
 
 from bt_runtime.scans import RAS_TO_LPS, Volume
@@ -24,7 +24,7 @@ def write_mask(folder: Path, source: str, mask: NDArray[np.uint8], volume: Volum
         spaced[..., places.round().astype(int)] = mask
         mask = spaced
     affine = RAS_TO_LPS @ (np.eye(4) if volume.affine is None else volume.affine)
-    image = Nifti1Image(mask, affine)
+    image = nibabel.Nifti1Image(mask, affine)
     image.set_qform(affine, code=1)
     image.set_sform(affine, code=1)
     image.header.set_xyzt_units("mm" if volume.is_measured else "unknown")

@@ -113,7 +113,7 @@ def _identify(file: File) -> _Found:
             if header := pairs.header_of(file, kind):
                 return _identify(header) if file.named else _Found(is_paired=True)
             if kind == formats.DICOM:
-                from bt_runtime.scans.dicom_frames import describe  # pydicom is slow to load
+                from bt_runtime.scans.dicom_frames import describe  # pictures don't need it
 
                 limits.check_bytes("the file", size)
                 frames = tuple(describe(file, stream, size))
@@ -130,7 +130,7 @@ def _identify(file: File) -> _Found:
     if kind in formats.PICTURES:
         return _Found(Series(file.source, files=(file,), reader=reader, is_picture=True))
     files = (file, detached) if detached else (file,)
-    refusal = bids.why_not_anatomical(file.name)
+    refusal = bids.why_not_anatomical(file)
     return _Found(Series(file.source, refusal, files, reader=reader, study=bids.study_of(file.source)))
 
 

@@ -5,11 +5,13 @@ from pathlib import PurePath
 
 from bt_runtime.reasons import ReasonCode
 from bt_runtime.scans import descriptions as kinds
+from bt_runtime.scans.files import File
 from bt_runtime.scans.refusal import Refusal
 from bt_runtime.scans.series import Study
 
 _NAME = re.compile(r"(sub-[^_.]+)(_ses-[^_.]+)?[_.]")
 _ENDING = re.compile(r"(\.(nii|hdr|nrrd|nhdr|mh[ad]|mg[hz]))?(\.gz)?$", re.IGNORECASE)
+_MASK = re.compile(r"\b(D?SEG|PROBSEG|SEGMENTATION|A(PARC A)?SEG|(BRAIN)?MASK|LABELS?)$")
 _PARTS = {"phase": kinds.PHASE, "imag": "the imaginary part of an image"}
 _LEAST_LETTERS = 3  # of a suffix outside BIDS, where two may be initials
 # By the last word of a name, in upper case.
@@ -37,10 +39,11 @@ def study_of(source: str) -> Study | None:
     return Study((*data_set, subject), session)
 
 
-def why_not_anatomical(name: str) -> Refusal | None:
+def why_not_anatomical(file: File) -> Refusal | None:
     """By the suffix of a volume's name. In a name that is not BIDS, it counts only if nothing there names anatomy."""
-    stem = _ENDING.sub("", name, count=1)
-    kind = _kind_of(stem)
+    stem = _ENDING.sub("", file.name, count=1)
+    # Training names its masks outright, and reads them as it reads scans.
+    kind = "a mask" if not file.named and _MASK.search(kinds.spaced(stem)) else _kind_of(stem)
     if kind is None:
         return None
     return Refusal(ReasonCode.NOT_ANATOMICAL, f"not an anatomical image: its name says that it is {kind}")

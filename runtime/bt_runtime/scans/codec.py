@@ -22,6 +22,7 @@ _idle: list["subprocess.Popen[bytes]"] = []
 
 
 def decode(syntax: str, data: bytes, options: dict[str, Any], decoded_bytes: int) -> NDArray[Any]:
+    """The pixels in encapsulated `data`. `options` are those of pydicom's decoders."""
     try:
         helper = _idle.pop()
     except IndexError:
@@ -36,7 +37,7 @@ def decode(syntax: str, data: bytes, options: dict[str, Any], decoded_bytes: int
         raise ScanError("the compressed pixels are damaged: the decoder gave up") from error
     _idle.append(helper)
     if isinstance(answer, str):
-        raise ScanError(f"the compressed pixels can't be decoded: {answer}")
+        raise ScanError(f"the compressed pixels can't be decoded ({answer}); export the series again")
     return np.asarray(answer)
 
 

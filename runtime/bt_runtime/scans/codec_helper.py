@@ -37,6 +37,7 @@ def _limit_memory(decoded_bytes: int) -> None:
 
 
 def main() -> None:
+    """Answer requests until the parent ends."""
     answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # native decoders print
     while True:
@@ -50,7 +51,7 @@ def main() -> None:
         try:
             answer = _decode(syntax, data, options)
         except Exception as error:
-            answer = " ".join(str(error).split())[:200] or type(error).__name__
+            answer = str(error).strip().rpartition("\n")[2].strip()[:200] or type(error).__name__  # the last cause
         faulthandler.cancel_dump_traceback_later()
         pickle.dump(answer, answers)
         answers.flush()

@@ -1,6 +1,6 @@
 """Parse a DICOM file up to its pixels."""
 
-# Not with pydicom: it takes 0.2 s to load, and 5 to 30 times as long to parse, before inference can start.
+# Not with pydicom: it takes 0.15 s to load, and 6 to 9 times as long to parse, all before inference can start.
 
 import contextlib
 import io

@@ -77,9 +77,9 @@ def why_not_mr(tags: Tags) -> Refusal | None:
     """None for an MR image, and when the tags don't say."""
     kind, modality = sop_class(tags), tags.text("Modality").upper()
     if kind and kind not in MR_IMAGES:
-        from pydicom.uid import UID  # slow to load
+        import pydicom  # slow to load
 
-        if (name := UID(kind).name) != kind:  # a private class has no name, and goes by its modality
+        if (name := pydicom.uid.UID(kind).name) != kind:  # a private class has none, and goes by its modality
             return Refusal(ReasonCode.NOT_MR, f"not an MR image: its class is {name}")
     if modality not in ("MR", ""):
         return Refusal(ReasonCode.NOT_MR, f"not an MR image: its modality is {modality[:16]}")

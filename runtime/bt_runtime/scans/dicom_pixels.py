@@ -130,9 +130,9 @@ def decode(file: File, encoding: Encoding) -> NDArray[Any]:
 
 def _check_syntax(syntax: str, element: PixelElement) -> None:
     if syntax not in syntaxes.DECODED:
-        from pydicom.uid import UID  # slow to load
+        import pydicom  # slow to load
 
-        name = UID(syntax).name[:80]
+        name = pydicom.uid.UID(syntax).name[:80]
         raise ScanError(f"its transfer syntax, {name}, is not read; export it uncompressed or as JPEG 2000")
     if element.length is None and syntax in syntaxes.PLAIN:
         raise ScanError("the pixels are compressed, but the file doesn't say how; export it again")
@@ -174,11 +174,11 @@ def _grey_words(stored: memoryview, layout: Layout) -> NDArray[Any]:
 
 
 def _unpacked(stored: memoryview, encoding: Encoding, options: dict[str, Any]) -> NDArray[Any]:
+    import pydicom  # as a whole: threads that start at different modules of it get half-loaded ones
     from pydicom.pixels.decoders.base import get_decoder
-    from pydicom.uid import UID
 
     try:
-        return get_decoder(UID(encoding.syntax)).as_array(bytes(stored), **options)[0]
+        return get_decoder(pydicom.uid.UID(encoding.syntax)).as_array(bytes(stored), **options)[0]
     except (AttributeError, ValueError) as error:
         raise ScanError(f"the pixels can't be decoded: {first_line(error)}") from error
 

@@ -94,7 +94,8 @@ class Tags:
     def _decoded(self, stored: bytes) -> str:
         if stored.isascii() and b"\x1b" not in stored:
             return stored.decode()
-        from pydicom.charset import convert_encodings, decode_bytes  # slow to load, and seldom needed
+        import pydicom  # slow to load, and seldom needed
 
         names = self.raw("SpecificCharacterSet").decode("ascii", "ignore").split("\\")
-        return decode_bytes(stored, convert_encodings([name.strip(_PADDING) for name in names]), set())
+        encodings = pydicom.charset.convert_encodings([name.strip(_PADDING) for name in names])
+        return pydicom.charset.decode_bytes(stored, encodings, set())

@@ -3,13 +3,17 @@
 import logging
 from typing import Any
 
-from nibabel.nifti1 import Nifti1Header, Nifti1PairHeader
-from nibabel.nifti2 import Nifti2Header, Nifti2PairHeader
-from nibabel.spm2analyze import Spm2AnalyzeHeader
+import nibabel  # as a whole: threads that start at different modules of it get half-loaded ones
 
 from bt_runtime.scans.volume import RAS_TO_LPS, Volume, inverted, placed_volume
 from bt_runtime.scans.voxels import Block, gzip_if_so, in_millimetres, spatial_shape, unpacked, voxels_in
 
+_BY_MAGIC = {
+    b"n+1\0": nibabel.nifti1.Nifti1Header,
+    b"ni1\0": nibabel.nifti1.Nifti1PairHeader,
+    b"n+2\0": nibabel.nifti2.Nifti2Header,
+    b"ni2\0": nibabel.nifti2.Nifti2PairHeader,
+}
 _UNIT_MM = {1: 1000.0, 3: 0.001}  # by the code of metres and of microns
 _NO_ORIENTATION = "the header gives no orientation; the axes were taken as left, anterior, superior"
 _EXTENSION_FLAG_BYTES = 4
@@ -21,7 +25,7 @@ def read(data: bytes, detached: bytes | None = None) -> Volume:
     """`detached` is the image of a pair."""
     header = _header(data)
     header.check_fix(_UNHEARD, error_level=_NEVER)  # what it can't repair fails below, if it matters
-    dtype, is_nifti = header.get_data_dtype(), isinstance(header, Nifti1Header)
+    dtype, is_nifti = header.get_data_dtype(), isinstance(header, nibabel.Nifti1Header)
     shape = spatial_shape(header.get_data_shape(), dtype, "NIfTI" if is_nifti else "Analyze")
     if detached is None:
         block = Block(shape, dtype, max(header.get_data_offset(), header.sizeof_hdr + _EXTENSION_FLAG_BYTES))
@@ -40,7 +44,6 @@ def read(data: bytes, detached: bytes | None = None) -> Volume:
 
 
 def _header(data: bytes) -> Any:
-    block = unpacked(data, gzip_if_so(data), Nifti2Header.sizeof_hdr)
-    by_magic = {b"n+1\0": Nifti1Header, b"ni1\0": Nifti1PairHeader, b"n+2\0": Nifti2Header, b"ni2\0": Nifti2PairHeader}
-    kind: Any = by_magic.get(block[4:8]) or by_magic.get(block[344:348]) or Spm2AnalyzeHeader
+    block = unpacked(data, gzip_if_so(data), nibabel.Nifti2Header.sizeof_hdr)
+    kind: Any = _BY_MAGIC.get(block[4:8]) or _BY_MAGIC.get(block[344:348]) or nibabel.Spm2AnalyzeHeader
     return kind(block[: kind.sizeof_hdr], check=False)

@@ -125,7 +125,7 @@ class _Digests:
 
     def of(self, frame: Frame) -> object:
         """What can't be read is like no other."""
-        from bt_runtime.scans.dicom_volume import pixels_or_fault  # pydicom is slow to load
+        from bt_runtime.scans.dicom_volume import pixels_or_fault  # pictures don't need it
 
         if id(frame.file) not in self._by_file:
             pixels = pixels_or_fault(frame)

@@ -53,7 +53,7 @@ class Series:
         try:
             if self.reader:
                 return self.reader()
-            from bt_runtime.scans import dicom_volume  # pydicom is slow to load, and pictures don't need it
+            from bt_runtime.scans import dicom_volume  # pictures don't need it
 
             return dicom_volume.read(self.frames, spread)
         except Exception as error:  # parsers raise every kind on damaged input

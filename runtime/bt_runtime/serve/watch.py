@@ -40,6 +40,7 @@ class Watcher:
         self._first_seen: dict[str, float] = {}  # for each version of a file that is not taken yet
 
     def step(self) -> Iterator[None]:
+        """One look at the folder. Yields after each new file, so that the service can stop in between."""
         earlier, self._first_seen, now = self._first_seen, {}, time.monotonic()
         for path in self._files():
             try:
@@ -92,8 +93,8 @@ class Watcher:
             if is_ours(tags):
                 return "ours"
             series = tags.text("SeriesInstanceUID") or _without_uid(file, tags)
-        elif kind not in PICTURES and (refusal := bids.why_not_anatomical(file.name)):  # the spool keeps no names
-            return self._refuse(file, refusal.reason)
+        elif kind not in PICTURES and (refusal := bids.why_not_anatomical(replace(file, named=False))):
+            return self._refuse(file, refusal.reason)  # now, as the spool keeps no names
         self._spool.store(series or f"{file.source} {digest(data)}", data, file.source)
         return "stored"
 
