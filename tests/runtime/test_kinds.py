@@ -5,7 +5,7 @@ import json
 import pytest
 from pydicom import uid
 
-from bt_runtime.scans import find_series
+from bt_runtime.scans import find_masks, find_series
 from tests.helpers import deep, dicom_bytes, enhanced, head, item, mr_slice, put, save, volume, write_datasets
 
 PIXELS = deep(head(size=32))
@@ -221,6 +221,12 @@ def test_a_volume_goes_by_the_suffix_of_its_name(tmp_path, name, said):
         assert (series.refusal.kind, said in series.refusal.reason) == ("rejected", True)
     else:
         assert series.refusal is None
+
+
+def test_a_mask_is_read_only_when_one_is_asked_for(classifier, tmp_path):
+    path = save(volume([PIXELS] * 3), tmp_path / "sub-01_seg.nii")
+    assert classifier.predict(path).reason_codes == ("not_anatomical",)
+    assert next(find_masks(path)).read().voxels.shape == (32, 32, 3)
 
 
 def test_a_map_in_a_colour_palette_is_rejected_and_no_error(tmp_path):

@@ -15,7 +15,7 @@ from tqdm import tqdm
 from bt_export.errors import DataError
 from bt_runtime.errors import ScanError
 from bt_runtime.preprocess import cut
-from bt_runtime.scans import Volume, find_series
+from bt_runtime.scans import Volume, find_masks
 from bt_runtime.support import atomic_write
 
 _MASK = re.compile(r"(?P<patient>[^.].*)[_-]seg\.nii(\.gz)?", re.IGNORECASE)
@@ -76,7 +76,7 @@ def _labelled(scan: Volume, mask: Volume, step: int) -> Iterator[tuple[int, NDAr
 
 def _load(path: Path) -> Volume:
     try:
-        return next(find_series([path])).read()
+        return next(find_masks(path)).read()
     except ScanError as error:
         raise DataError(f"{path} can't be read: {error}") from error
 

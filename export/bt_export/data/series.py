@@ -21,7 +21,7 @@ from bt_export.errors import DataError
 from bt_runtime.errors import ScanError, first_line
 from bt_runtime.fit import fit
 from bt_runtime.preprocess import cut
-from bt_runtime.scans import Series, Volume, find_series
+from bt_runtime.scans import Series, Volume, find_masks, find_series
 
 _PICTURES = (".jpg", ".jpeg", ".png", ".bmp")
 
@@ -109,7 +109,10 @@ def _rejected_picture(volume: Volume, group: str, sides: tuple[int, int]) -> Ite
 
 
 def _mask(path: Path, scan: Path, volume: Volume) -> Volume:
-    masks = [mask for mask, _ in _volumes(path)]
+    try:
+        masks = [series.read() for series in find_masks(path)]
+    except ScanError as error:
+        raise unreadable([f"{path}: {error}"]) from error
     if len(masks) != 1:
         raise DataError(f"{path} holds {len(masks)} volumes; expected one mask")
     mask = masks[0]

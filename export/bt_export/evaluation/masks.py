@@ -11,7 +11,7 @@ from scipy import ndimage
 from bt_runtime import Result
 from bt_runtime.errors import ScanError
 from bt_runtime.preprocess import cut
-from bt_runtime.scans import Volume, find_series
+from bt_runtime.scans import Volume, find_masks
 
 Marks = NDArray[np.bool_]  # in the shape of the scan's voxels
 
@@ -63,7 +63,7 @@ def upright(values: NDArray[Any], scan: Volume) -> NDArray[Any]:
 
 def _read_onto(path: Path, scan: Volume) -> NDArray[Any]:
     """A mask may store its axes in another order or direction, as one that was drawn on converted DICOM does."""
-    found = list(find_series([path]))
+    found = list(find_masks(path))
     if len(found) != 1:
         raise ScanError(f"it holds {len(found)} series; expected one")
     mask = found[0].read()

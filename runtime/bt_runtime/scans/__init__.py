@@ -1,6 +1,6 @@
 """From paths to series: finding files, reading each format, and assembling studies. Nothing here knows of models."""
 
-from bt_runtime.scans.assembly import Input, find_series, into_studies, series_in_files
+from bt_runtime.scans.assembly import Input, find_masks, find_series, into_studies, series_in_files
 from bt_runtime.scans.files import File, files_in_stream, find_files
 from bt_runtime.scans.formats import is_scan
 from bt_runtime.scans.frames import Frame
@@ -19,6 +19,7 @@ __all__ = [
     "Volume",
     "files_in_stream",
     "find_files",
+    "find_masks",
     "find_series",
     "into_studies",
     "is_scan",

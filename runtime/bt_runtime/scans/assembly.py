@@ -4,6 +4,7 @@ import os
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import closing
+from dataclasses import replace
 from functools import partial
 from itertools import chain, groupby
 from pathlib import Path
@@ -51,6 +52,11 @@ def find_series(
         paired: set[str] = set()
         found = chain.from_iterable(_in_input(number, given, ignore, on_file, paired) for number, given in scope)
         yield from _assembled(found, as_one, may_spill=True)
+
+
+def find_masks(path: str | os.PathLike[str]) -> Iterator[Series]:
+    """As `find_series`, but no volume is rejected for its name, which says that it is no scan."""
+    return (replace(series, refusal=None) if series.reader else series for series in find_series([path]))
 
 
 def series_in_files(name: str, files: Iterable[File]) -> Iterator[Series]:
@@ -130,7 +136,7 @@ def _identify(file: File) -> _Found:
     if kind in formats.PICTURES:
         return _Found(Series(file.source, files=(file,), reader=reader, is_picture=True))
     files = (file, detached) if detached else (file,)
-    refusal = bids.why_not_anatomical(file)
+    refusal = bids.why_not_anatomical(file.name)
     return _Found(Series(file.source, refusal, files, reader=reader, study=bids.study_of(file.source)))
 
 

@@ -5,7 +5,6 @@ from pathlib import PurePath
 
 from bt_runtime.reasons import ReasonCode
 from bt_runtime.scans import descriptions as kinds
-from bt_runtime.scans.files import File
 from bt_runtime.scans.refusal import Refusal
 from bt_runtime.scans.series import Study
 
@@ -39,11 +38,10 @@ def study_of(source: str) -> Study | None:
     return Study((*data_set, subject), session)
 
 
-def why_not_anatomical(file: File) -> Refusal | None:
+def why_not_anatomical(name: str) -> Refusal | None:
     """By the suffix of a volume's name. In a name that is not BIDS, it counts only if nothing there names anatomy."""
-    stem = _ENDING.sub("", file.name, count=1)
-    # Training names its masks outright, and reads them as it reads scans.
-    kind = "a mask" if not file.named and _MASK.search(kinds.spaced(stem)) else _kind_of(stem)
+    stem = _ENDING.sub("", name, count=1)
+    kind = "a mask" if _MASK.search(kinds.spaced(stem)) else _kind_of(stem)
     if kind is None:
         return None
     return Refusal(ReasonCode.NOT_ANATOMICAL, f"not an anatomical image: its name says that it is {kind}")

@@ -93,7 +93,7 @@ class Watcher:
             if is_ours(tags):
                 return "ours"
             series = tags.text("SeriesInstanceUID") or _without_uid(file, tags)
-        elif kind not in PICTURES and (refusal := bids.why_not_anatomical(replace(file, named=False))):
+        elif kind not in PICTURES and (refusal := bids.why_not_anatomical(file.name)):
             return self._refuse(file, refusal.reason)  # now, as the spool keeps no names
         self._spool.store(series or f"{file.source} {digest(data)}", data, file.source)
         return "stored"
