@@ -4,6 +4,7 @@ import shutil
 from collections import Counter
 from dataclasses import replace
 
+import nibabel
 import numpy as np
 import pytest
 
@@ -127,6 +128,14 @@ def test_the_columns_of_series_and_rejected_rows_are_kept(tmp_path):
         assert replace(kept, path=given.path, mask=kept.mask and kept.mask.resolve(), group=None, fold=None) == given
     assert sorted(Counter(entry.group for entry in entries.values()).values()) == [1, 1, 2]  # by the BIDS subject
     assert ",=visit" not in (tmp_path / "out/grouped.csv").read_text()
+
+
+def test_a_volume_in_two_files_is_one_row(tmp_path):
+    for number in (1, 2):
+        scan = volume(slices_of(number))
+        save(nibabel.Nifti1Pair(scan.dataobj, scan.affine), tmp_path / f"in/yes/{number}.img")
+    audit([tmp_path / "in"], tmp_path / "grouped.csv")
+    assert [entry.path.name for entry in list_entries(tmp_path / "grouped.csv")] == ["1.hdr", "2.hdr"]
 
 
 def test_an_unknown_split_is_an_error(tmp_path):

@@ -4,15 +4,20 @@ import csv
 import json
 import re
 import weakref
+from dataclasses import replace
 
 import nibabel
 import numpy as np
+import onnx
 import pytest
 
 from bt_export.cli.main import main
+from bt_export.data.copies import fingerprints
 from bt_export.evaluation import masks, slow_parts
 from bt_export.evaluation.cases import load_cases
 from bt_export.evaluation.listed import all_entries, find_listed
+from bt_runtime.fit import fit
+from bt_runtime.model import load_model, metadata_for
 from bt_runtime.phantom import LESION_CENTRE_MM
 from bt_runtime.scans import Series, find_series
 from tests.export.reports import Page, counts, evaluated, manifest
@@ -256,6 +261,18 @@ def test_data_with_no_head_in_it(tmp_path):
     put(tmp_path / "in/rejected/noise.png", encoded(noise((64, 64))))
     report, _ = evaluated([toy_path(), toy_path(by_series=False)], tmp_path / "in", tmp_path / "out")
     assert [counts(one["not_head_mr"]["all"])["rejected"] for one in report["models"].values()] == [(1, 1)] * 2
+
+
+def test_a_copy_of_a_training_series_is_noticed_by_any_of_its_large_slices(tmp_path):
+    model = onnx.load(toy_path(by_series=False))
+    trained_on = fit(np.asarray(whole_head(seed=2).dataobj)[..., 10].T, 200)[0]
+    info = replace(load_model(toy_path(by_series=False)).info, fingerprints=fingerprints(trained_on[None]))
+    onnx.helper.set_model_props(model, metadata_for(info, model.graph.SerializeToString()))
+    onnx.save(model, tmp_path / "m.onnx")
+    for seed in (1, 2):
+        save(whole_head(seed=seed), tmp_path / f"in/notumor/{seed}.nii")
+    report, _ = evaluated([tmp_path / "m.onnx"], tmp_path / "in", tmp_path / "out", "--quick")
+    assert report["overlap"][str(tmp_path / "m.onnx")]["examples"] == [str(tmp_path / "in/notumor/2.nii")]
 
 
 def test_folders_named_tumor_and_notumor(tmp_path):

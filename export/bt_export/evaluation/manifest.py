@@ -24,8 +24,8 @@ class Rows(NamedTuple):
 
 
 def files_on_disk(series: Series) -> list[str]:
-    """An archive stands for its members, which a manifest can't name."""
-    sources = (file.source for file in series.files)
+    """An archive stands for its members, which a manifest can't name, and a volume's header for its voxels' file."""
+    sources = (file.source for file in (series.files if series.frames else series.files[:1]))
     paths = (source if os.path.exists(source) else re.split(r"(?i)(?<=\.zip)/", source)[0] for source in sources)
     return list(dict.fromkeys(map(os.path.abspath, paths)))
 

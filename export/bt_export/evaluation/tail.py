@@ -1,4 +1,8 @@
-"""The end of a model file's graph, from its last feature maps on, run again in torch so that it has gradients."""
+"""The end of a model file's graph, from its last feature maps on, run again in torch so that it has gradients.
+
+The converters from ONNX to torch don't run these files: onnx2torch lacks their opset, and onnx2pytorch fails on FP16,
+INT8 and `mica`. Occlusion needs no gradients, but it is not the method of mica's paper, and takes twice as long.
+"""
 
 from collections.abc import Callable
 from typing import Any
