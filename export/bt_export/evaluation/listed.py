@@ -17,7 +17,7 @@ from bt_runtime import ReasonCode
 from bt_runtime.errors import ScanError
 from bt_runtime.scans import Series, Volume, find_series
 
-REJECTED = "rejected"
+REJECTED = Labels().rejected
 
 
 class Listed(NamedTuple):
@@ -64,7 +64,7 @@ def is_rejected(label: str) -> bool:
 def all_entries(sources: Sequence[Path]) -> tuple[list[Entry], Classes]:
     """Each path once, with all that the sources know of it."""
     listed = [entry for source in sources for entry in list_entries(source)]
-    classes = Classes((entry.label for entry in listed if not is_rejected(entry.label)), Labels())
+    classes = Classes((entry.label for entry in listed), Labels())
     entries = []
     for entry, allowed in merged_entries(listed, classes):
         has_type_elsewhere = allowed != classes.allowed(entry.label)
