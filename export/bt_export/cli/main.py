@@ -79,7 +79,7 @@ def _add_training(commands: Any) -> None:
 
 def _add_evaluation(commands: Any) -> None:
     add = partial(_add, commands, "bt_export.cli.evaluation")
-    description = "Score model files through the runtime, into report.html and report.json."
+    description = "Score model files by study, series and picture, into report.html, report.json and cases.csv."
     evaluate = add("evaluate", description, "mine.onnx edge --data scans/ --output evaluation")
     evaluate.add_argument("models", nargs="+", metavar="MODEL", help="files or shipped models")
     _add_data(evaluate)
