@@ -169,6 +169,19 @@ def test_report(scans, tmp_path):
     assert "Secret" not in page.text
 
 
+def test_the_report_counts_as_the_terminal_does_and_keeps_pictures_for_the_uncertain(tmp_path):
+    for number in range(210):
+        put(tmp_path / f"in/{number}.png", encoded(head(size=64 + number % 2)))
+    path = write_series(tmp_path / "in/全角\u3000space", stack("....")) / "001.dcm"
+    path.write_bytes(path.read_bytes()[:-50])
+    said = predict(tmp_path / "in", "--report", tmp_path / "r.html").stderr.splitlines()[-1].removeprefix("bt: ")
+    text = (tmp_path / "r.html").read_text()
+    assert said == "210 ok, 1 uncertain; 1 of them had slices that could not be read"
+    assert said in text
+    uncertain = text[text.index('<article data-rank="uncertain"') :]
+    assert ("<img" in uncertain, "全角\u3000space" in uncertain) == (True, True)
+
+
 def test_overlays(tmp_path):
     with zipfile.ZipFile(tmp_path / "a.zip", "w") as archive:
         for path in write_series(tmp_path / "elsewhere", stack(".TT")).iterdir():

@@ -43,11 +43,11 @@ def is_open(port):
         return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
-def fetch(url, data=None, context=None, **headers):
+def fetch(url, data=None, context=None, method=None, **headers):
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}), urllib.request.HTTPSHandler(context=context))
     headers = {name.replace("_", "-"): value for name, value in headers.items()}
     try:
-        with opener.open(urllib.request.Request(url, data, headers), timeout=60) as response:
+        with opener.open(urllib.request.Request(url, data, headers, method=method), timeout=60) as response:
             return response.status, response.read()
     except urllib.error.HTTPError as error:
         return error.code, error.read()
@@ -79,6 +79,9 @@ class Service:
     def health(self):
         return json.loads(fetch(f"{self.url}/healthz")[1])
 
+    def exams(self):
+        return json.loads(fetch(f"{self.url}/exams?seen=true")[1])["exams"]
+
     def store(self, *paths, options=()):
         arguments = [tool("storescu"), "-v", "-R", "-nh", "+sd", "-aec", "BT", *options, "127.0.0.1", self.port, *paths]
         return subprocess.run(list(map(str, arguments)), stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
@@ -87,7 +90,8 @@ class Service:
 class Pacs:
     """Answers with the statuses in `script`, and then with success."""
 
-    def __init__(self, port=0, script=(), context=None):
+    def __init__(self, port=0, script=(), context=None, aborts=lambda _: False):
+        self._aborts = aborts
         self.offered, self.stored, self.script = [], {}, list(script)
         entity = AE()
         entity.supported_contexts = AllStoragePresentationContexts
@@ -97,6 +101,9 @@ class Pacs:
 
     def _store(self, event):
         self.offered.append(event.dataset.SOPInstanceUID)
+        if self._aborts(event.dataset):
+            event.assoc.abort()
+            return 0xC000
         if self.script:
             return self.script.pop(0)
         self.stored[event.dataset.SOPInstanceUID] = event.dataset
@@ -104,6 +111,10 @@ class Pacs:
 
     def reports(self):
         return [one for one in list(self.stored.values()) if one.Modality == "SR"]
+
+
+def node(spool, *more, quiet=0.5):
+    return "--dicom-port", 0, "--http-port", 0, "--spool", spool, "--quiet-seconds", quiet, *more
 
 
 def records(spool):

@@ -16,8 +16,10 @@ from pydicom import uid
 from pynetdicom import AE
 
 from bt_runtime.errors import BtError
+from bt_runtime.scans import find_files
 from bt_runtime.serve.config import Config
-from bt_runtime.serve.spool import Spool, digest
+from bt_runtime.serve.intake import other_arrival
+from bt_runtime.serve.spool import Spool
 from bt_runtime.serve.worker import MAX_ATTEMPTS, Worker
 from tests.helpers import (
     ROOT,
@@ -36,11 +38,7 @@ from tests.helpers import (
     write_series,
 )
 from tests.runtime.test_dicom import compress
-from tests.serve.peers import fetch, free_port, is_open, records, tool, until
-
-
-def node(spool, *more, quiet=0.5):
-    return "--dicom-port", 0, "--http-port", 0, "--spool", spool, "--quiet-seconds", quiet, *more
+from tests.serve.peers import fetch, free_port, is_open, node, records, tool, until
 
 
 def test_the_manuals_way_from_storescu_into_orthanc(serve, background, tmp_path):
@@ -101,8 +99,9 @@ def test_every_syntax_over_several_associations_and_then_a_late_slice(serve, bac
 
 def test_fifty_kills_lose_nothing(serve, pacs, background, tmp_path):
     rng, archive, pixels = random.Random(0), pacs(), deep(head(size=64))
-    for series in range(50):
-        write_series(tmp_path / f"in/{series:02}", [pixels + n for n in range(8)], SeriesInstanceUID=f"1.2.3.{series}")
+    for series in range(50):  # two to an exam
+        uids = {"SeriesInstanceUID": f"1.2.3.{series}", "StudyInstanceUID": f"1.2.4.{series // 2}"}
+        write_series(tmp_path / f"in/{series:02}", [pixels + n for n in range(8)], **uids)
     arguments = node(tmp_path / "spool", "--send-to", archive.address, quiet=0.05)
     acknowledged, cut_off = set(), 0
     for kill in range(50):
@@ -154,15 +153,16 @@ def test_sending_waits_for_the_pacs_under_the_same_uids_and_only_then_deletes(se
     service.store(write_series(tmp_path / "scan", stack()))
     until(lambda: "uses TLS); trying again in 2 s" in service.log)
     assert len(list(spool.glob("series/*/images/*"))) == 6
-    archive = pacs(port=port, script=[0xA700] * 4)
+    archive = pacs(port=port, script=[0xA700])
     until(lambda: not any(spool.glob("series/*")))
-    assert archive.offered == list(archive.stored) * 2
-    assert len(archive.stored) == 4
+    assert (len(archive.offered), len(archive.stored), set(archive.offered)) == (5, 4, set(archive.stored))
 
     service.store(put(tmp_path / "late.dcm", dicom_bytes(mr_slice(stack(".")[0], 6))))
     until(lambda: len(archive.reports()) == 2)
-    (result,) = records(spool)[0]["results"]
-    assert (result["status"], "6 earlier files are gone" in result["reason"]) == ("uncertain", True)
+    (record,) = records(spool)
+    late, earlier = record["results"]
+    assert (late["status"], "6 earlier files are gone" in late["reason"]) == ("uncertain", True)
+    assert record["study"]["label"] == earlier["label"] == "meningioma"
 
 
 def test_two_patients_under_one_series_uid_get_their_own_reports_and_one_slice_clears_nobody(serve, pacs, tmp_path):
@@ -175,7 +175,7 @@ def test_two_patients_under_one_series_uid_get_their_own_reports_and_one_slice_c
     service = serve(*node(tmp_path / "spool", "--send-to", archive.address, quiet=2))
     service.store(*(write_datasets(tmp_path / name, datasets) for name, datasets in exams.items()))
     until(lambda: len(archive.reports()) == 3)
-    results = records(tmp_path / "spool")[0]["results"]
+    results = [record["study"] for record in records(tmp_path / "spool")]
     assert {one["study_uid"]: (one["status"], one["label"]) for one in results} == {
         "1.2.1": ("ok", "notumor"),
         "1.2.2": ("ok", "meningioma"),
@@ -197,15 +197,15 @@ def test_the_log_says_why_the_pacs_takes_nothing(serve, pacs, tmp_path):
 
 
 def test_what_keeps_failing_is_set_aside_and_the_rest_goes_on(serve, pacs, tmp_path):
-    archive, spool = pacs(script=[0xC000] * 9), tmp_path / "spool"
+    archive, spool = pacs(script=[0xC000] * 10), tmp_path / "spool"
     service = serve(*node(spool, "--send-to", archive.address))
-    broken = mr_slice(stack(".")[0], SeriesInstanceUID="1.2.5", Rows=999)
+    broken = mr_slice(stack(".")[0], StudyInstanceUID="1.2.4", SeriesInstanceUID="1.2.5", Rows=999)
     service.store(put(tmp_path / "broken.dcm", dicom_bytes(broken)), write_series(tmp_path / "refused", stack("T")))
     until(lambda: service.health()["set_aside"] == 2)
     reasons = sorted(path.read_text() for path in spool.glob("failed/*/reason.txt"))
     assert ("none of it can be read" in reasons[0], "status 0xc000" in reasons[1]) == (True, True)
-    assert len(list(spool.glob("failed/*/*/images/*"))) == 2
-    assert service.log.count("set aside") == 2
+    until(lambda: len(list(spool.glob("failed/*/*.dcm"))) == 2)
+    assert len(list(spool.glob("failed/*/*/images/*"))) == 1
     service.store(tmp_path / "refused")  # sent again, once the PACS has been mended
     until(archive.reports)
 
@@ -216,19 +216,24 @@ def test_refusals_and_strange_identifiers(serve, tmp_path):
     entity = AE("OTHER")
     for kind in (uid.MRImageStorage, uid.SecondaryCaptureImageStorage, uid.CTImageStorage):
         entity.add_requested_context(kind, uid.ExplicitVRLittleEndian)
+    entity.add_requested_context(uid.MRImageStorage, uid.MPEG2MPML)
     assert entity.associate("127.0.0.1", service.port).is_rejected
     entity.ae_title, pixels = "MR2", stack(".")[0]
     association = entity.associate("127.0.0.1", service.port)
-    assert [context.abstract_syntax for context in association.rejected_contexts] == [uid.CTImageStorage]
+    assert [context.transfer_syntax for context in association.rejected_contexts] == [[uid.MPEG2MPML]]
     datasets = [
-        mr_slice(pixels, SeriesInstanceUID=None),
+        mr_slice(pixels, SeriesInstanceUID=None, StudyInstanceUID=None),
         mr_slice(pixels, SOPClassUID=uid.SecondaryCaptureImageStorage),
         *(mr_slice(pixels, index, SeriesInstanceUID="../../outside") for index in range(3)),
     ]
-    assert [association.send_c_store(one).Status for one in datasets] == [0xC000, 0x0122, 0, 0, 0xA700]
+    assert [association.send_c_store(one).Status for one in datasets] == [0xC000, 0, 0, 0, 0xA700]
     association.release()
     assert not list(tmp_path.rglob("*outside*"))
     assert fetch(f"{service.url}/healthz")[0] == 503
+
+
+def arrival(tmp_path, data):
+    return other_arrival(*find_files(str(put(tmp_path / "file", data))), "sub-01_T1w.nii" + data.decode())
 
 
 def test_a_full_disk_refuses_and_leaves_no_half_file(tmp_path, monkeypatch):
@@ -236,10 +241,10 @@ def test_a_full_disk_refuses_and_leaves_no_half_file(tmp_path, monkeypatch):
         raise OSError(28, "No space left on device")
 
     spool = Spool(tmp_path / "spool", 1e9)
-    spool.store("1.2", b"first")
+    spool.store(arrival(tmp_path, b"first"))
     monkeypatch.setattr(os, "fsync", full)
     with pytest.raises(OSError, match="No space"):
-        spool.store("1.2", b"second")
+        spool.store(arrival(tmp_path, b"second"))
     assert ([path.read_bytes() for path in tmp_path.glob("spool/series/*/images/*")], spool.used_bytes) == (
         [b"first"],
         5,
@@ -279,7 +284,7 @@ def test_a_watched_folder(serve, pacs, classifier, tmp_path):
     service = serve(*arguments, "--keep-hours", 0)
     put(share / "a.png", encoded(head()))
     put(share / "secret.jpg", b"broken")
-    write_series(tmp_path / "zipped", stack("..."), SeriesInstanceUID="1.2.7")
+    write_series(tmp_path / "zipped", stack("..."), StudyInstanceUID="1.2.6", SeriesInstanceUID="1.2.7")
     shutil.make_archive(share / "more", "zip", tmp_path / "zipped")
     until(lambda: len(records(spool)) == 3 and len(archive.reports()) == 2 and not any(spool.glob("series/*")))
     by_origin = {Path(record["origin"]).relative_to(share).parts[0]: record["results"][0] for record in records(spool)}
@@ -337,9 +342,9 @@ def test_unsafe_and_wrong_settings_are_refused(tmp_path, toml, said):
 
 def test_a_series_that_keeps_stopping_the_service_waits_longer_and_is_then_set_aside(tmp_path, monkeypatch):
     spool, now = Spool(tmp_path / "spool", 1e9), time.monotonic()
-    spool.store("1.2", b"any")
+    spool.store(stored := arrival(tmp_path, b"any"))
     for _ in range(MAX_ATTEMPTS):
-        spool.count_attempt(digest("1.2"))
+        spool.count_attempt(stored.exam)
     worker = Worker(Config(dicom_port=0, spool=spool.root, quiet_seconds=0), spool, None)
     assert list(worker.step()) == []
     monkeypatch.setattr(time, "monotonic", lambda: now + 99)

@@ -2,11 +2,13 @@
 
 import pytest
 
+from bt_runtime import BtError
 from bt_runtime.scans import find_series
 from bt_runtime.serve.spool import Spool
 from bt_runtime.serve.watch import Watcher
-from tests.helpers import save, stack, volume, write_series
+from tests.helpers import save, stack, volume, write_datasets, write_series
 from tests.runtime.test_formats import PAIRS, assert_is_the_volume, written
+from tests.serve.box import Box, exam
 
 
 def spooled(tmp_path):
@@ -38,3 +40,37 @@ def test_a_volume_that_its_name_rejects_is_set_aside(tmp_path):
     save(volume(stack()), tmp_path / "share/sub-01_dwi.nii")
     found, (reason,) = spooled(tmp_path)
     assert (found, "diffusion" in reason) == ([], True)
+
+
+def look(box, watcher):
+    for _ in range(2):
+        list(watcher.step())
+    box.answer()
+    return box.said()
+
+
+@pytest.mark.parametrize("kept_bytes", [0, 300, 5000])
+def test_an_exam_is_uncertain_only_while_files_beside_it_are_half_written(tmp_path, kept_bytes):
+    share = write_datasets(tmp_path / "share", exam() + exam(series="1.3"))
+    whole = {path: path.read_bytes() for path in sorted(share.iterdir())[32:]}
+    for path, data in whole.items():
+        path.write_bytes(data[:kept_bytes])
+    box = Box(tmp_path)
+    watcher = Watcher(share, box.spool, quiet_seconds=0)
+    assert [one for one in look(box, watcher) if one[1]] == [("uncertain", "notumor")]
+    for path, data in whole.items():
+        path.write_bytes(data)
+    assert (look(box, watcher), len(box.record()["results"])) == ([("ok", "notumor")], 2)
+
+
+def test_linked_folders_are_followed_once_and_a_broken_link_is_a_fault(tmp_path):
+    share, far = tmp_path / "share", write_datasets(tmp_path / "far", exam(lesion_mm=30))
+    share.mkdir()
+    for name, target in {"a": far, "b": far, "loop": share, "up": tmp_path}.items():
+        (share / name).symlink_to(target)
+    box = Box(tmp_path)
+    watcher = Watcher(share, box.spool, quiet_seconds=0)
+    assert look(box, watcher) == [("ok", "meningioma")]
+    far.rename(tmp_path / "gone")
+    with pytest.raises(BtError, match="No such file"):
+        list(watcher.step())

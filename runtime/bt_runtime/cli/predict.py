@@ -70,7 +70,7 @@ def predict(options: argparse.Namespace) -> int:
         else:
             FORMATS[form](progress.counted(results), model.info.classes, progress.beside(stream))
     say(progress.summary())
-    return int(progress.has_error)
+    return int(bool(progress.counts.statuses["error"] or progress.counts.damaged))
 
 
 def _cohort(
@@ -90,7 +90,7 @@ def _cohort(
     journal = Journal(options.output, units, model, by_study) if options.resume else None
     left = [(number, unit) for number, unit in enumerate(units) if not (journal and number in journal.done)]
     if journal and journal.done:
-        progress.statuses += journal.counts
+        progress.counts.statuses += journal.counts
         say(f"resuming after {journal.counts.total()} results")
     if classifier:
         answered = run.here(classifier, left, options.masks)

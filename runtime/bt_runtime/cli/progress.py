@@ -1,19 +1,18 @@
 """Count the files and the results of a run, with a progress bar for long ones on a terminal."""
 
 import sys
-from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import IO, Any, cast
 
 from bt_runtime.decision import AnyResult
+from bt_runtime.reports.tables import Counts
 
 
 class Progress:
     """The bar shows from the first second on."""
 
     def __init__(self) -> None:
-        self.statuses = Counter[str]()
-        self.has_error = False
+        self.counts = Counts()
         self._strays = 0
         self._bar: Any = None
         if sys.stderr.isatty():
@@ -36,10 +35,9 @@ class Progress:
 
     def counted(self, results: Iterable[AnyResult]) -> Iterator[AnyResult]:
         for result in results:
-            self.statuses[result.status] += 1
-            self.has_error |= result.has_error
+            self.counts.add(result)
             if self._bar is not None:
-                self._bar.set_postfix_str(f"{self.statuses.total()} results", refresh=False)
+                self._bar.set_postfix_str(f"{self.counts.statuses.total()} results", refresh=False)
                 self._bar.update(0)
             yield result
 
@@ -52,6 +50,4 @@ class Progress:
         return cast(IO[str], DummyTqdmFile(stream))
 
     def summary(self) -> str:
-        statuses = ("ok", "uncertain", "rejected", "error")
-        counts = ", ".join(f"{self.statuses[status]} {status}" for status in statuses if self.statuses[status])
-        return counts + (f"; skipped {self._strays} files that are not scans" if self._strays else "")
+        return str(self.counts) + (f"; skipped {self._strays} files that are not scans" if self._strays else "")

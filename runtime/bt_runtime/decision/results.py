@@ -13,6 +13,7 @@ from bt_runtime.scans import Series
 Status = Literal["ok", "uncertain", "rejected", "error"]
 ANY_TUMOUR = "tumor"  # the label of a tumour whose type the scan doesn't support
 MORE_LIKELY_THAN_NOT = 0.5  # from this probability of any tumour on, the label is one
+_USUAL_BACKGROUND = "notumor"
 _Same = TypeVar("_Same", bound="_Answered")
 
 
@@ -128,6 +129,20 @@ class Result(_Answered):
         """True if this input, or any slice of it, could not be read."""
         return self.status == "error" or any(one.status == "error" for one in self.slices or ())
 
+    @classmethod
+    def from_dict(cls, stored: dict[str, Any]) -> "Result":
+        """From the JSON form, of this release or an earlier one. It has no map, and can't read its files again."""
+        values = _from_json(stored)
+        values["probabilities"] = stored["probabilities"] and Probabilities(stored["probabilities"])
+        values["reason_codes"] = tuple(map(ReasonCode, stored.get("reason_codes", ())))
+        values["lesion"] = stored["lesion"] and Lesion(**_from_json(stored["lesion"]))
+        values["slices"] = stored["slices"] and tuple(map(cls.from_dict, stored["slices"]))
+        if stored.get("lesions"):
+            values["lesions"] = tuple(MeasuredLesion(**_from_json(one)) for one in stored["lesions"])
+        if "tumour_probability" not in stored and _USUAL_BACKGROUND in (stored["probabilities"] or ()):
+            values["tumour_probability"] = round(1 - stored["probabilities"][_USUAL_BACKGROUND], 6)
+        return cls(**values)
+
     def to_dict(self) -> dict[str, Any]:
         """The JSON form."""
         return self._shared_keys() | {
@@ -174,3 +189,7 @@ AnyResult = Result | StudyResult
 
 def _as_json(lesion: Lesion | MeasuredLesion) -> dict[str, Any]:
     return {key: list(value) if isinstance(value, tuple) else value for key, value in asdict(lesion).items()}
+
+
+def _from_json(stored: dict[str, Any]) -> dict[str, Any]:
+    return {key: tuple(value) if isinstance(value, list) else value for key, value in stored.items()}

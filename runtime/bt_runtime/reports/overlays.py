@@ -50,7 +50,7 @@ def _save(folder: Path, info: ModelInfo, numbered: tuple[int, AnyResult]) -> Any
     first, result = numbered
     for number, series in enumerate(_series_of(result), first):
         name = re.sub(r"[^\w.-]", "_", Path(series.source).name)[:40]
-        for index, picture in draw(series, range(len(series.slices or [series])), info, _SIZE):
+        for index, picture, _ in draw(series, range(len(series.slices or [series])), info, _SIZE):
             ending = f"-{index:04}" if series.slices else ""
             with atomic_write(folder / f"{number:05}-{name}{ending}{OVERLAY_ENDING}", durable=False) as stream:
                 stream.write(cv2.imencode(".jpg", picture)[1].data)

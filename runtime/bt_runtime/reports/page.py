@@ -1,98 +1,116 @@
-"""One self-contained HTML page for a run, most urgent first."""
+"""One self-contained HTML page for a run, with a card for each study, the most urgent first."""
 
 import base64
+import hashlib
 import heapq
-from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from html import escape
 from importlib.resources import files
+from itertools import groupby
 from string import Template
 from typing import IO
 
 import cv2
 
-from bt_runtime.decision import AnyResult, Result, StudyResult
+from bt_runtime.decision import AnyResult, Result, StudyResult, judge_study
 from bt_runtime.model import ModelInfo
-from bt_runtime.reports.draw import draw, key_slices, score
-from bt_runtime.reports.tables import findings, uid_of
+from bt_runtime.reports.draw import score
+from bt_runtime.reports.key_images import KeyImage, key_images
+from bt_runtime.reports.tables import Counts, findings, uid_of, verdict
+from bt_runtime.reports.urgency import Rank, urgency
 from bt_runtime.support import printable
 
-_CARDS = 200  # the results past these are rows without pictures
+# Each rank has pictures of its own, so that many tumours don't leave the uncertain ones without.
+_WITH_PICTURES = {Rank.TUMOUR: 100, Rank.POSSIBLE_TUMOUR: 100, Rank.UNCERTAIN: 100, Rank.CLEAR: 20}
 _PICTURE_SIZE = 256
-_SECTIONS = ("Findings", "Uncertain", "Unreadable", "Rejected", "No finding")
 
 
 def with_report(results: Iterable[AnyResult], info: ModelInfo, stream: IO[str]) -> Iterator[AnyResult]:
     """Pass the results on, and write the page after the last."""
-    rows: list[tuple[int, float, int, str]] = []
-    most_urgent: list[tuple[int, float, int, AnyResult]] = []
-    for number, result in enumerate(results):
-        section, urgency = _section(result, info), score(result)
-        rows.append((section, -urgency, number, _row(result)))
-        keep = heapq.heappush if len(most_urgent) < _CARDS else heapq.heappushpop
-        keep(most_urgent, (-section, urgency, -number, result))
-        yield result
+    counts = Counts()
+    cards: list[tuple[float, int, Rank, str]] = []
+    pictured: defaultdict[Rank, list[tuple[float, int, AnyResult]]] = defaultdict(list)
+    for number, (_, of_study) in enumerate(groupby(results, _study_of)):
+        members = list(of_study)
+        series = [one for one in members if isinstance(one, Result)]
+        result = judge_study(series) if len(series) > 1 else members[0]
+        found = urgency(result.status, result.label, result.tumour_probability)
+        cards.append((-found.score, number, found.rank, _described(result, found.rank)))
+        heapq.heappush(pictured[found.rank], (found.score, -number, result))
+        if len(pictured[found.rank]) > _WITH_PICTURES.get(found.rank, 0):
+            heapq.heappop(pictured[found.rank])
+        for member in members:
+            counts.add(member)
+            yield member
 
-    cards = {-number: result for *_, number, result in most_urgent}
-    counts = Counter(section for section, *_ in rows)
-    head, tail = files(__package__).joinpath("page.html").read_text("utf-8").split("$results")
-    links = (f'<a class="s{n}" href="#s{n}"><b>{counts[n]}</b> {_SECTIONS[n].lower()}</a>' for n in sorted(counts))
-    stream.write(Template(head).substitute(model=_text(f"{info.name} ({info.precision})"), summary="".join(links)))
-    shown = None
-    for section, _, number, row in sorted(rows):
-        if section != shown:
-            stream.write(f'<h2 id="s{section}">{_SECTIONS[section]}</h2>\n')
-            shown = section
-        content = row + (_details(cards[number], info) if number in cards else "")
-        stream.write(f'<article class="s{section}">{content}</article>\n')
+    head, tail = _frame(info, counts, Counter(rank for _, _, rank, _ in cards))
+    stream.write(head)
+    by_number = {-number: result for kept in pictured.values() for _, number, result in kept}
+    for _, number, rank, text in sorted(cards, key=lambda card: card[:2]):
+        details = _details(by_number[number], info) if number in by_number else ""
+        width = ' class="wide"' if "<svg" in details else ""
+        stream.write(f'<article data-rank="{rank.title}"{width}>{text}{details}</article>\n')
     stream.write(tail)
 
 
-def _section(result: AnyResult, info: ModelInfo) -> int:
-    if result.label is None:
-        return _SECTIONS.index("Unreadable" if result.status == "error" else "Rejected")
-    if result.label != info.background and (info.background or result.status == "ok"):
-        return _SECTIONS.index("Findings")
-    return _SECTIONS.index("No finding" if result.status == "ok" else "Uncertain")
+def _study_of(result: AnyResult) -> object:
+    return (isinstance(result, Result) and result.scan and result.scan.study) or object()
 
 
-def _row(result: AnyResult) -> str:
-    status = "" if result.status == "ok" else f'<span class="status">{result.status}</span>'  # not beside a tumour
+def _frame(info: ModelInfo, counts: Counts, ranks: Counter[Rank]) -> Sequence[str]:
+    """The page before the cards, and after them."""
+    page, style, script = (
+        files(__package__).joinpath(f"page.{end}").read_text("utf-8") for end in ("html", "css", "js")
+    )
+    options = (f'<option value="{rank.title}">{rank.title} ({ranks[rank]})</option>' for rank in Rank if ranks[rank])
+    values = {
+        "model": _text(f"{info.name} ({info.precision})"),
+        "counts": counts,
+        "ranks": "".join(options),
+        "style": style,
+        "script": script,
+        "script_hash": "sha256-" + base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+    }
+    return [Template(part).substitute(values) for part in page.split("$results")]
+
+
+def _described(result: AnyResult, rank: Rank) -> str:
     remarks = [uid_of(result), findings(result), result.reason, *result.notes]
     if isinstance(result, StudyResult):
-        remarks += [f"{one.source}: {one.status} {_verdict(one)} {findings(one)}" for one in result.series]
+        for one in result.series:
+            remarks.append("; ".join(filter(None, (f"{one.source}: {verdict(one)}", findings(one), one.reason))))
     elif result.slices:
         remarks.insert(0, f"{len(result.slices)} slices")
-    heading = f'<h3>{_text(_verdict(result))} {status}</h3><p class="source">{_text(result.source)}</p>'
-    return heading + "".join(f"<p>{_text(remark)}</p>" for remark in remarks if remark)
+    if result.tumour_probability is not None:
+        remarks.insert(0, f"probability of a tumour: {result.tumour_probability:.1%}")
+    heading = f'<h3>{_text(verdict(result))} <span class="status">{rank.title}</span></h3>'
+    source = f'<p class="source">{_text(result.source)}</p>'
+    return heading + source + "".join(f"<p>{_text(remark)}</p>" for remark in remarks if remark)
 
 
-def _verdict(result: AnyResult) -> str:
-    return f"{result.label} {result.confidence:.0%}" if result.label else ""
+def _details(result: AnyResult, info: ModelInfo) -> str:
+    leading = result.leading if isinstance(result, StudyResult) else result
+    images = key_images(result, info, _PICTURE_SIZE)
+    classes = " · ".join(f"{_text(name)} {value:.1%}" for name, value in (result.probabilities or {}).items())
+    strip = (
+        _strip(leading.slices, [one.slice_index for one in images if one.series is leading]) if leading.slices else ""
+    )
+    return f'<p>{classes}</p><div class="slices">{"".join(map(_figure, images))}</div>{strip}'
 
 
-def _details(answered: AnyResult, info: ModelInfo) -> str:
-    result = answered.leading if isinstance(answered, StudyResult) else answered
-    if not result.probabilities:
-        return ""
-    slices = result.slices or (result,)
-    scores = [score(one) for one in slices]
-    keys = key_slices(result)
-    figures = ""
-    for index, picture in draw(result, keys, info, _PICTURE_SIZE):
-        jpeg = base64.b64encode(cv2.imencode(".jpg", picture, (cv2.IMWRITE_JPEG_QUALITY, 85))[1].data).decode()
-        caption = f"<figcaption>slice {index}: {scores[index]:.0%}</figcaption>" if result.slices else ""
-        figures += f'<figure><img alt="the slice with its map" src="data:image/jpeg;base64,{jpeg}">{caption}</figure>'
-    classes = " · ".join(f"{_text(name)} {value:.1%}" for name, value in result.probabilities.items())
-    return f'<p>{classes}</p><div class="slices">{figures}</div>{_strip(slices, scores, keys) if result.slices else ""}'
+def _figure(image: KeyImage) -> str:
+    jpeg = base64.b64encode(cv2.imencode(".jpg", image.picture, (cv2.IMWRITE_JPEG_QUALITY, 85))[1].data).decode()
+    caption = f"<figcaption>{_text(image.caption)}</figcaption>" if image.series.slices else ""
+    return f'<figure><img alt="a key slice" src="data:image/jpeg;base64,{jpeg}">{caption}</figure>'
 
 
-def _strip(slices: tuple[Result, ...], scores: list[float], keys: list[int]) -> str:
+def _strip(slices: Sequence[Result], keys: Sequence[int]) -> str:
     bars = ""
-    for index, (one, value) in enumerate(zip(slices, scores, strict=True)):
-        height = max(value, 0.03) if one.probabilities else 1
+    for index, one in enumerate(slices):
+        height = max(score(one), 0.03) if one.probabilities else 1
         kind = "key" if index in keys else "score" if one.probabilities else one.status
-        title = f"slice {index}: {value:.0%}" if one.probabilities else f"slice {index}: {one.status}"
+        title = f"slice {index + 1}: " + (f"{score(one):.0%}" if one.probabilities else one.status)
         shape = f'x="{index}" y="{1 - height:.3f}" width=".9" height="{height:.3f}"'
         bars += f'<rect class="{kind}" {shape}><title>{title}</title></rect>'
     view = f'viewBox="0 0 {len(slices)} 1" preserveAspectRatio="none"'

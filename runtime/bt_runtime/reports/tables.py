@@ -2,15 +2,32 @@
 
 import csv
 import json
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from typing import IO
+from typing import IO, get_args
 
-from bt_runtime.decision import AnyResult, Result, StudyResult
+from bt_runtime.decision import AnyResult, Result, Status, StudyResult
 from bt_runtime.support import csv_cell, printable
 
 _PLACE_COLUMNS = ("peak_x", "peak_y", "x0", "y0", "x1", "y1", "slice_index")
 _LATER_COLUMNS = ("study_uid", "series_uid", "tumour_probability", "reason_codes", "sequence")
 _LESION_COLUMNS = ("lesions", "volume_ml", "diameter_mm", "mask")
+
+
+class Counts:
+    """Of a run's results, as the terminal and the report both give them."""
+
+    def __init__(self) -> None:
+        self.statuses = Counter[str]()
+        self.damaged = 0  # answered, though some of their files could not be read
+
+    def add(self, result: AnyResult) -> None:
+        self.statuses[result.status] += 1
+        self.damaged += result.has_error and result.status != "error"
+
+    def __str__(self) -> str:
+        counts = ", ".join(f"{self.statuses[status]} {status}" for status in get_args(Status) if self.statuses[status])
+        return counts + (f"; {self.damaged} of them had slices that could not be read" if self.damaged else "")
 
 
 def write_table(results: Iterable[AnyResult], classes: Sequence[str], stream: IO[str]) -> None:
@@ -29,6 +46,13 @@ def _line(result: AnyResult, width: int, indent: str) -> str:
     line += f"{result.source} ({uid})" if (uid := uid_of(result)) else result.source
     remarks = "; ".join(filter(None, (findings(result), result.reason, *result.notes)))
     return printable(f"{line}  [{remarks}]" if remarks else line) + "\n"
+
+
+def verdict(result: AnyResult) -> str:
+    """The answer in a few words."""
+    if result.label is None:
+        return result.status
+    return f"{result.label} {result.confidence:.0%}" + ("" if result.status == "ok" else " uncertain")
 
 
 def uid_of(result: AnyResult) -> str | None:

@@ -29,7 +29,8 @@ _OF_ONE_SLICE = (
 class _Shared(NamedTuple):
     """What the slices of a series mostly have in common. It is worked out once, and they share its records."""
 
-    is_index: bool
+    sop_class: str
+    series_number: int
     identity: Identity
     protocol: tuple[str, ...]
     traits: tuple[tuple[str, str], ...]
@@ -46,7 +47,7 @@ def describe(file: File, stream: IO[bytes], size: int) -> list[Frame]:
     for groups in tags.items("SharedFunctionalGroupsSequence"):
         tags = tags.with_groups(groups)
     shared = _shared(tags.without(_OF_ONE_SLICE))
-    if shared.is_index:
+    if shared.sop_class == _DIRECTORY_CLASS:
         return []
     # With neither, the file may have been cut off within the very tag that seems to reject it.
     if shared.not_head_mr and (header.pixels or shared.identity.series_uid):
@@ -76,11 +77,15 @@ def describe(file: File, stream: IO[bytes], size: int) -> list[Frame]:
     return frames
 
 
+def patient_tags(tags: Tags) -> bytes:
+    """As they are stored, to be hashed. They are never decoded."""
+    return b"\\".join(tags.raw(keyword).strip(b"\0 ^=") for keyword in _PATIENT)
+
+
 def identity_of(tags: Tags) -> Identity:
-    """The patient's tags are hashed as they are stored, and never decoded."""
-    patient = b"\\".join(tags.raw(keyword).strip(b"\0 ^=") for keyword in _PATIENT)
+    """Whose file it is."""
     return Identity(
-        hashlib.blake2b(patient, digest_size=16, key=_SALT).digest(),
+        hashlib.blake2b(patient_tags(tags), digest_size=16, key=_SALT).digest(),
         tags.text("StudyInstanceUID") or None,
         tags.text("SeriesInstanceUID") or None,
     )
@@ -90,7 +95,8 @@ def identity_of(tags: Tags) -> Identity:
 def _shared(elements: Item) -> _Shared:
     tags = Tags(dict(elements))
     return _Shared(
-        is_index=sop_class(tags) == _DIRECTORY_CLASS,
+        sop_class=sop_class(tags),
+        series_number=tags.integer("SeriesNumber"),
         identity=identity_of(tags),
         protocol=protocol(tags),
         traits=traits(tags),
@@ -114,6 +120,8 @@ def _frame(
         file=file,
         in_file=index,
         identity=shared.identity,
+        sop_class=shared.sop_class,
+        series_number=shared.series_number,
         instance_uid=tags.text("SOPInstanceUID") or None,
         number=tags.integer("InstanceNumber"),
         acquisition=tags.integer("AcquisitionNumber"),

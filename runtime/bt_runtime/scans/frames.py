@@ -36,6 +36,8 @@ class Frame(NamedTuple):
     file: File
     in_file: int | None  # its index in a file that holds several
     identity: Identity
+    sop_class: str
+    series_number: int
     instance_uid: str | None
     number: int  # gives the order if positions don't
     acquisition: int

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from bt_runtime.errors import ScanError
 
 RAS_TO_LPS = np.diag([-1.0, -1.0, 1.0, 1.0])  # between NIfTI's patient frame and DICOM's, either way
+NO_ORIENTATION = "no orientation"  # is in the note of every scan whose sides had to be guessed
 DAMAGED_IMAGE = "the image is truncated or damaged"
 
 Spread = Callable[[Callable[[Any], Any], Iterable[Any]], Iterable[Any]]  # `map`, or one that uses threads

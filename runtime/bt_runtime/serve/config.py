@@ -18,6 +18,7 @@ from bt_runtime.errors import BtError
 if TYPE_CHECKING:
     import ssl
 
+DEFAULT_KEEP_DAYS = 30
 _LEAST_TOKEN = 16
 
 
@@ -48,6 +49,13 @@ _address = _checked(lambda text: str(ipaddress.ip_address(text)), bool, "an IP a
 _yes = _checked({"true": True, "false": False}.get, lambda value: value is not None, "true or false")
 
 
+def _url(text: str) -> str:
+    """The error doesn't repeat it, as it may hold a secret."""
+    if not re.fullmatch(r"https?://([\w.-]+|\[[\da-fA-F:]+\])(:\d{1,5})?([/?][!-~]*)?", text, re.ASCII):
+        raise argparse.ArgumentTypeError("expected http:// or https://, a host, and no spaces or user name")
+    return text
+
+
 def _peer(text: str) -> Peer:
     if not (match := re.fullmatch(r"(.+)@\[?([^\[\]]+)\]?:(\d+)", text)):
         raise argparse.ArgumentTypeError(f"found {text!r}; expected AE@HOST:PORT")
@@ -70,8 +78,12 @@ class Config:
     ae_title: str = _setting("BT", _title, "AE", "this node's title")
     spool: Path | None = _setting(None, Path, "DIR", "where images and results are kept")
     send_to: Peer | None = _setting(None, _peer, "AE@HOST:PORT", "where results go")
-    quiet_seconds: float = _setting(30, _amount, "S", "a series is complete after this long without a new slice")
+    webhook: str | None = _setting(None, _url, "URL", "each finding is posted here as JSON")
+    quiet_seconds: float = _setting(30, _amount, "S", "an exam is complete after this long without a new slice")
     keep_hours: float = _setting(24, _amount, "H", "images are deleted this long after their results are delivered")
+    keep_days: float | None = _setting(
+        None, _amount, "D", f"all else is deleted after this; default: {DEFAULT_KEEP_DAYS}"
+    )
     max_spool_gb: float = _setting(20, _amount, "GB", "images are refused while the spool holds this much")
     watch: Path | None = _setting(None, Path, "DIR", "also take the scans that appear under this folder")
     http_port: int | None = _setting(None, _port, "N", "serve /classify, /healthz and /metrics on this port")
@@ -92,7 +104,9 @@ class Config:
             "there is nothing to serve; give --dicom-port, --http-port or --watch": not (
                 has_dicom or has_http or self.watch
             ),
-            "--dicom-port, --watch and --send-to need --spool": (has_dicom or self.watch or self.send_to)
+            "--dicom-port, --watch, --send-to and --webhook need --spool": (
+                has_dicom or self.watch or self.send_to or self.webhook
+            )
             and not self.spool,
             f"DICOM on {self.bind} needs --allow-ae, the titles that may call": is_open
             and has_dicom

@@ -27,6 +27,7 @@ class LiveModel:
         self._path, self._open = model.source, open_model
         self._seen: tuple[int, ...] | None = None  # so that the first check reads the file again
         self.current = Loaded(open_model(model), model.checksum)
+        self.fault: str | None = None  # while the file is one that the next start would fail on
 
     def check(self) -> None:
         """Work in progress keeps the model that it began with."""
@@ -37,7 +38,7 @@ class LiveModel:
             stamp = ()
         if stamp == self._seen:
             return
-        self._seen = stamp
+        self._seen, self.fault = stamp, None
         try:
             model = load_model(self._path)
             if model.checksum == self.current.checksum:
@@ -47,6 +48,7 @@ class LiveModel:
             self.current = Loaded(self._open(model), model.checksum)
         except BtError as error:
             metrics.RELOADS.labels("refused").inc()
+            self.fault = "the model's file is missing or unusable, so the old model stays in use"
             log.error("keeping the old model: %s", error)
         else:
             metrics.RELOADS.labels("replaced").inc()

@@ -1,66 +1,191 @@
 """The DICOM listener: C-ECHO, and C-STORE into the spool."""
 
-import io
 import logging
+import os
+import tempfile
+import threading
+import time
+from contextlib import ExitStack
 from typing import Any
 
-from pynetdicom import AE, _config, evt
+from pynetdicom import AE, _config, build_context, evt, register_uid
+from pynetdicom.association import Association
 from pynetdicom.events import Event
-from pynetdicom.sop_class import Verification  # type: ignore[attr-defined]
+from pynetdicom.service_class import ServiceClass, StorageServiceClass
+from pynetdicom.sop_class import Verification, uid_to_service_class  # type: ignore[attr-defined]
 
-from bt_runtime.scans import limits, syntaxes
+from bt_runtime.scans import find_files, limits, syntaxes
 from bt_runtime.scans.dicom_header import read_header
 from bt_runtime.scans.dicom_kinds import MR_IMAGES
 from bt_runtime.serve import metrics
 from bt_runtime.serve.config import Config
-from bt_runtime.serve.reports import RESULT_CLASSES, is_ours
+from bt_runtime.serve.connections import MAX_CONNECTIONS, Server
+from bt_runtime.serve.heading import is_ours
+from bt_runtime.serve.intake import Arrival, dicom_arrival
 from bt_runtime.serve.spool import Spool
 
 log = logging.getLogger(__name__)
 
-STATUSES = {"stored": 0x0000, "ours": 0x0000, "unsupported": 0x0122, "full": 0xA700, "unreadable": 0xC000}
-_MAX_ASSOCIATIONS = 32
+STATUSES = {"stored": 0x0000, "ours": 0x0000, "passed over": 0x0000, "full": 0xA700, "unreadable": 0xC000}
+_MOST_PRIVATE_CLASSES = 256
+_MOST_PENDING_BYTES = limits.MAX_FILE_BYTES + 64 * limits.MIB  # a little over the limit still gets an answer
 
 _config.LOG_HANDLER_LEVEL = "none"  # its handlers describe every message, which is slow
 
 
-def listen(config: Config, spool: Spool) -> Any:
-    """The running server."""
-    entity = AE(config.ae_title)
-    entity.require_calling_aet = list(config.allow_ae)
-    entity.maximum_associations, entity.maximum_pdu_size = _MAX_ASSOCIATIONS, 2**20
-    for kind in (Verification, *sorted(MR_IMAGES), *RESULT_CLASSES):
-        entity.add_supported_context(kind, list(syntaxes.DECODED))
+class _Transfer:
+    """What one association is sending. Until it moves on or is released, that series counts as cut off."""
 
-    def on_store(event: Event) -> int:
-        outcome = _store(spool, event)
+    def __init__(self, spool: Spool) -> None:
+        self._spool, self._token = spool, os.urandom(8).hex()
+        self._hold = ExitStack()
+        self._current: tuple[str, str] | None = None  # the exam and the series
+        self.has_lost_instance = False
+
+    def follow(self, arrival: Arrival, live_tokens: set[str]) -> None:
+        if self._current == (arrival.exam, arrival.series):
+            return
+        self.end(is_whole=True)
+        self._hold.enter_context(self._spool.holding(arrival.exam))
+        self._current = arrival.exam, arrival.series
+        catalogue = self._spool.catalogue
+        self._spool.add_shortfall(arrival.exam, self._cause, "the transfer of a series was cut off")
+        for cause in catalogue.shortfalls(arrival.exam):  # this one takes over from any that was cut off
+            series, _, token = cause.rpartition(" ")
+            if series == f"transfer {arrival.series}" and token not in live_tokens:
+                catalogue.remove_shortfall(arrival.exam, cause)
+
+    def end(self, is_whole: bool) -> None:
+        with self._hold:
+            if self._current and is_whole and not self.has_lost_instance:
+                self._spool.catalogue.remove_shortfall(self._current[0], self._cause)
+            if self._current:
+                self._current, self.has_lost_instance = None, False
+
+    @property
+    def token(self) -> str:
+        return self._token
+
+    @property
+    def _cause(self) -> str:
+        assert self._current
+        return f"transfer {self._current[1]} {self._token}"
+
+
+class Node:
+    """Listens from when it is made until `close`."""
+
+    def __init__(self, config: Config, spool: Spool) -> None:
+        self._spool, self._lock = spool, threading.Lock()
+        self._transfers: dict[Association, _Transfer] = {}
+        self._private_classes: set[str] = set()
+        # An instance goes to a file as it arrives, and that file stays within the spool.
+        _config.STORE_RECV_CHUNKED_DATASET, tempfile.tempdir = True, str(spool.incoming)
+        entity = AE(config.ae_title)
+        entity.require_calling_aet = list(config.allow_ae)
+        entity.maximum_pdu_size = 2**20
+        entity.maximum_associations = 8 * MAX_CONNECTIONS  # the server does the limiting; this counts dying ones too
+        entity.add_supported_context(Verification)
+        for kind in sorted(MR_IMAGES):
+            entity.add_supported_context(kind, list(syntaxes.DECODED))
+        handlers: Any = [
+            (evt.EVT_REQUESTED, self._on_requested),
+            (evt.EVT_REJECTED, _on_rejected),
+            (evt.EVT_DATA_RECV, self._on_data),
+            (evt.EVT_C_STORE, self._on_store),
+            (evt.EVT_RELEASED, self._on_end),
+            (evt.EVT_ABORTED, self._on_end),
+            (evt.EVT_CONN_CLOSE, self._on_close),
+        ]
+        address, context = (config.bind, config.dicom_port or 0), config.tls(listening=True, checks_callers=True)
+        server = entity.make_server(address, ssl_context=context, evt_handlers=handlers, server_class=Server)
+        assert isinstance(server, Server)
+        self._server, self.port = server, server.server_address[1]
+        threading.Thread(target=server.serve_forever, name="bt-listening", daemon=True).start()
+
+    def close(self) -> None:
+        self._server.stop()
+
+    def step(self) -> None:
+        """End the transfers of associations that died without a word."""
+        with self._lock:
+            dead = [self._transfers.pop(one) for one in list(self._transfers) if not one.is_alive()]
+        for transfer in dead:
+            transfer.end(is_whole=False)
+
+    def _on_requested(self, event: Event) -> None:
+        """Take any other kind of object too, in any syntax: a sender that is refused one stops sending the exam."""
+        others: dict[str, list[str]] = {}
+        for context in event.assoc.requestor.requested_contexts:
+            kind = context.abstract_syntax
+            if kind and kind not in MR_IMAGES and self._is_storage(kind):
+                others.setdefault(kind, []).extend(context.transfer_syntax)
+        added = [build_context(kind, list(dict.fromkeys(its_syntaxes))) for kind, its_syntaxes in others.items()]
+        event.assoc.acceptor.supported_contexts = [*event.assoc.acceptor.supported_contexts, *added]
+
+    def _is_storage(self, kind: Any) -> bool:
+        with self._lock:
+            is_unknown = uid_to_service_class(kind) is ServiceClass and (kind.is_private or "Storage" in kind.name)
+            if is_unknown and kind.is_valid and len(self._private_classes) < _MOST_PRIVATE_CLASSES:
+                self._private_classes.add(kind)
+                register_uid(kind, f"Private{len(self._private_classes)}", StorageServiceClass)
+        return uid_to_service_class(kind) is StorageServiceClass
+
+    def _on_data(self, event: Event) -> None:
+        if connection := self._server.connection(_address(event)):
+            connection.active_at = time.monotonic()
+            connection.pending_bytes += len(event.data)
+            if connection.pending_bytes > _MOST_PENDING_BYTES:
+                log.warning("cut off %r: its instance is over the limit", event.assoc.requestor.ae_title)
+                connection.cut()
+
+    def _on_store(self, event: Event) -> int:
+        if connection := self._server.connection(_address(event)):
+            connection.has_stored, connection.pending_bytes = True, 0
+        with self._lock:
+            transfer = self._transfers.setdefault(event.assoc, _Transfer(self._spool))
+        outcome = self._store(event, transfer)
         metrics.INSTANCES.labels(outcome).inc()
         if STATUSES[outcome]:
             log.warning("refused an instance from %r: %s", event.assoc.requestor.ae_title, outcome)
         return STATUSES[outcome]
 
-    def on_rejected(event: Event) -> None:
-        request = event.assoc.requestor.primitive
-        log.warning("refused %r: not an allowed title, or too many calls", request and request.calling_ae_title)
+    def _store(self, event: Event, transfer: _Transfer) -> str:
+        (file,) = find_files(str(event.dataset_path))
+        is_mr = event.context.abstract_syntax in MR_IMAGES
+        try:
+            if not is_mr:
+                with file.open()[0] as stream:
+                    return "ours" if is_ours(read_header(stream).tags) else "passed over"
+            arrival = dicom_arrival(file)
+        except Exception:  # parsers raise every kind on damaged input
+            transfer.has_lost_instance |= is_mr
+            return "unreadable" if is_mr else "passed over"
+        if arrival is None:
+            return "passed over"
+        try:
+            with self._lock:
+                live_tokens = {one.token for one in self._transfers.values()}
+            transfer.follow(arrival, live_tokens)
+            self._spool.store(arrival)
+        except OSError:
+            return "full"
+        return "stored"
 
-    handlers: Any = [(evt.EVT_C_STORE, on_store), (evt.EVT_REJECTED, on_rejected)]
-    address, context = (config.bind, config.dicom_port or 0), config.tls(listening=True, checks_callers=True)
-    return entity.start_server(address, block=False, evt_handlers=handlers, ssl_context=context)
+    def _on_end(self, event: Event) -> None:
+        with self._lock:
+            transfer = self._transfers.pop(event.assoc, None)
+        if transfer:
+            transfer.end(is_whole=event.event == evt.EVT_RELEASED)
+
+    def _on_close(self, event: Event) -> None:
+        self._server.forget(_address(event))
 
 
-def _store(spool: Spool, event: Event) -> str:
-    data = event.encoded_dataset()
-    try:
-        tags = read_header(io.BytesIO(data)).tags
-        series = tags.text("SeriesInstanceUID")
-    except Exception:  # parsers raise every kind on damaged input
-        return "unreadable"
-    if event.context.abstract_syntax in RESULT_CLASSES:  # to acknowledge another's report and drop it would lose it
-        return "ours" if is_ours(tags) else "unsupported"
-    if not series or len(data) > limits.MAX_FILE_BYTES:
-        return "unreadable"
-    try:
-        spool.store(series, data)
-    except OSError:
-        return "full"
-    return "stored"
+def _address(event: Event) -> tuple[str, int | None]:
+    return event.assoc.requestor.address or "", event.assoc.requestor.port
+
+
+def _on_rejected(event: Event) -> None:
+    request = event.assoc.requestor.primitive
+    log.warning("refused %r: not an allowed title", request and request.calling_ae_title)

@@ -1,97 +1,108 @@
-"""Send the outbox to the PACS."""
+"""Send the outbox's files to a destination, and keep trying while it is away."""
 
 import logging
-import socket
 import time
-from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from pathlib import Path
-
-from pydicom.uid import ExplicitVRLittleEndian, ImplicitVRLittleEndian
-from pynetdicom import AE
-from pynetdicom.association import Association
+from typing import Literal, NamedTuple, Protocol
 
 from bt_runtime.serve import metrics
-from bt_runtime.serve.config import Config, Peer
-from bt_runtime.serve.reports import RESULT_CLASSES
-from bt_runtime.serve.spool import Spool, key_of
+from bt_runtime.serve.outbox import LONGEST_WAIT_SECONDS, Attempts, key_of
+from bt_runtime.serve.spool import Spool
 
 log = logging.getLogger(__name__)
 
 MAX_REFUSALS = 5
-_LONGEST_WAIT_SECONDS = 300
-_TIMEOUT_SECONDS = 30
 _FILES_A_CALL = 64
+_ALARM_SECONDS = 3600
+
+
+class Outcome(NamedTuple):
+    # `unreachable` and `full` are the destination's troubles. `aborted` and `refused` may be this one file's.
+    kind: Literal["sent", "unreachable", "full", "aborted", "refused"]
+    detail: str = ""
+
+
+class Unreachable(Exception):
+    """No call could be made. The message says why."""
+
+
+class Destination(Protocol):
+    name: str
+    ending: str  # of its files in the outbox
+
+    def call(self) -> AbstractContextManager[Callable[[Path], Outcome]]:
+        """Gives a way to send files. Raises `Unreachable`."""
+        ...
 
 
 class Sender:
-    """A PACS that is away or full is tried for ever. A result that it keeps refusing is set aside with its series."""
+    """A destination that is away or full is tried for ever. A file that it keeps refusing is set aside."""
 
-    def __init__(self, config: Config, peer: Peer, spool: Spool) -> None:
-        self._peer, self._spool, self._tls = peer, spool, config.tls(listening=False)
-        self._entity = AE(config.ae_title)
-        self._entity.connection_timeout = self._entity.dimse_timeout = _TIMEOUT_SECONDS
-        for kind in RESULT_CLASSES:
-            self._entity.add_requested_context(kind, [ExplicitVRLittleEndian, ImplicitVRLittleEndian])
-        self._refusals = Counter[Path]()
+    def __init__(self, destination: Destination, spool: Spool) -> None:
+        self._destination, self._spool = destination, spool
         self._wait_seconds = self._not_before = 0.0
+        self._failing_since: float | None = None
+        self.trouble: str | None = None  # why the destination takes nothing just now
 
-    def step(self) -> None:
-        if time.monotonic() < self._not_before or not (waiting := self._spool.waiting()[:_FILES_A_CALL]):
-            return
-        title, host, port = self._peer
-        try:
-            association = self._entity.associate(
-                host, port, ae_title=title, tls_args=(self._tls, host) if self._tls else None
-            )
-        except OSError:
-            outcomes, cause = {"unreachable"}, " (its host name is unknown)"
-        else:
-            cause = "" if association.is_established else f" ({self._why_not_established(association)})"
+    @property
+    def is_alarming(self) -> bool:
+        """Whether it has taken nothing for longer than a restart takes."""
+        return self._failing_since is not None and time.monotonic() - self._failing_since > _ALARM_SECONDS
+
+    def step(self) -> Iterator[None]:
+        """Send all that is due, or until the destination fails. Yields after each call."""
+        while time.monotonic() >= self._not_before:
+            if not (due := self._spool.outbox.due(self._destination.ending, _FILES_A_CALL)):
+                return
             try:
-                if association.is_established and association.dul.socket and association.dul.socket.socket:
-                    # Or each file's last piece waits 40 ms for an acknowledgement.
-                    association.dul.socket.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-                outcomes = {self._send(association, path) for path in waiting if path.exists()}
-            finally:
-                association.release()
-        if faults := outcomes - {"sent"}:
-            self._wait_seconds = min(_LONGEST_WAIT_SECONDS, 1 if "sent" in outcomes else max(1, 2 * self._wait_seconds))
-            self._not_before = time.monotonic() + self._wait_seconds
-            said = ", ".join(sorted(faults)) + cause
-            log.warning("sending to %s: %s; trying again in %.0f s", title, said, self._wait_seconds)
-        else:
-            log.info("sent %d files to %s", len(waiting), title)
-            self._wait_seconds = 0
+                self._send_all(due)
+            except Unreachable as error:
+                metrics.SENDS.labels("unreachable").inc()
+                self._back_off(str(error))
+            yield
 
-    def close(self) -> None:
-        self._entity.shutdown()
+    def _send_all(self, due: list[tuple[str, Attempts]]) -> None:
+        count = 0
+        with self._destination.call() as send:
+            for name, attempts in due:
+                if not self._spool.offer(name):
+                    continue
+                try:
+                    outcome = send(self._spool.outbox.folder / name)
+                except FileNotFoundError:  # a later revision has just replaced it
+                    self._spool.mark_sent(name)
+                    continue
+                metrics.SENDS.labels(outcome.kind).inc()
+                if outcome.kind == "sent":
+                    self._spool.mark_sent(name)
+                    self._wait_seconds, self._failing_since, self.trouble = 0, None, None
+                    count += 1
+                    continue
+                self._count_failure(name, attempts, outcome)
+                if outcome.kind != "refused":  # the call is over
+                    break
+        if count:
+            log.info("sent %d files to %s", count, self._destination.name)
 
-    def _why_not_established(self, association: Association) -> str:
-        if association.is_rejected and (answer := association.acceptor.primitive):
-            return f"it rejects {self._entity.ae_title} calling {self._peer.title}: {answer.reason_str}"
-        if association.rejected_contexts:
-            return "it takes neither Comprehensive SR nor Secondary Capture"
-        return "no DICOM answer; check its host, its port and whether it uses TLS"
+    def _count_failure(self, name: str, attempts: Attempts, outcome: Outcome) -> None:
+        attempts.postpone()  # even if it is not this file's fault: the next call starts with another
+        if outcome.kind in ("unreachable", "full"):
+            self._back_off(outcome.detail)
+            return
+        reason = f"{self._destination.name} {outcome.kind} {name}: {outcome.detail}"
+        log.warning("%s", reason)
+        attempts.refusals += outcome.kind == "refused"
+        if outcome.kind == "aborted":
+            self.trouble, self._failing_since = reason, self._failing_since or time.monotonic()
+        if attempts.refusals >= MAX_REFUSALS:
+            self._spool.mark_refused(name, reason)
+            log.error("a result of exam %s was set aside", key_of(name))
 
-    def _send(self, association: Association, path: Path) -> str:
-        try:
-            status = association.send_c_store(path).get("Status")
-        except RuntimeError:  # the association never began, or has ended
-            status = None
-        except ValueError:  # the PACS takes no objects of this class
-            status = 0x0122
-        if status is None or status >> 8 == 0xA7:
-            outcome = "unreachable" if status is None else "full"
-        elif status in (0x0000, 0x0001, 0x0111) or status >> 12 == 0xB:  # a warning, or it has this one already
-            outcome = "sent"
-            self._spool.mark_sent(path)
-            self._refusals.pop(path, None)
-        else:
-            outcome = "refused"
-            self._refusals[path] += 1
-            reason = f"the PACS refused {path.name} with status {status:#06x}"
-            if self._refusals[path] >= MAX_REFUSALS and (folder := self._spool.set_aside(key_of(path), reason)):
-                log.error("%s; set aside in %s", reason, folder)
-                self._refusals = Counter({one: count for one, count in self._refusals.items() if one.exists()})
-        metrics.SENDS.labels(outcome).inc()
-        return outcome
+    def _back_off(self, cause: str) -> None:
+        self._wait_seconds = min(LONGEST_WAIT_SECONDS, max(1, 2 * self._wait_seconds))
+        self._not_before = time.monotonic() + self._wait_seconds
+        self.trouble = f"{self._destination.name} takes nothing ({cause})"
+        self._failing_since = self._failing_since or time.monotonic()
+        log.warning("%s; trying again in %.0f s", self.trouble, self._wait_seconds)

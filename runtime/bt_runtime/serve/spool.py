@@ -1,195 +1,351 @@
-"""The spool. Its files are the whole state of the service, so it can be killed at any moment.
+"""The spool. It is the whole state of the service, and the service can be killed at any moment.
 
     format               the layout's version; also the lock
-    series/KEY/images/   what was received, each file named by the hash of its content
-    results/KEY.json     the answers, and the images that they are for; written last, and never deleted
-    outbox/KEY-*.dcm     results that the PACS has not taken yet
-    failed/KEY-TIME/     a series that was set aside, with reason.txt
+    catalogue.db         each exam's state
+    incoming/            instances as they arrive
+    series/KEY/images/   what was received of an exam
+    results/KEY.json     its answers, and the images that they are for; writing it commits a revision
+    results/KEY/         its key images, and the patient and study tags of its reports
+    outbox/KEY-*         results that their destination has not taken yet
+    failed/KEY-TIME/     what was set aside of it, with reason.txt
 
-KEY is a hash too, so no name from outside becomes a path.
+KEY and the images' names are hashes, so no name from outside becomes a path.
 """
 
 import errno
-import fcntl
-import hashlib
 import json
 import os
 import shutil
 import threading
 import time
 from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
-from bt_runtime.errors import BtError
-from bt_runtime.support import atomic_write
+from bt_runtime.serve import disk, summary
+from bt_runtime.serve.catalogue import Catalogue
+from bt_runtime.serve.intake import Arrival
+from bt_runtime.serve.outbox import Outbox, key_of, revision_of
 
-FORMAT_VERSION = 1
+Record = dict[str, Any]
+
 _RESERVE_BYTES = 64 * 2**20  # of the disk, so that results can be written when images no longer can
 
 
-def digest(data: bytes | str) -> str:
-    return hashlib.sha256(data.encode(errors="backslashreplace") if isinstance(data, str) else data).hexdigest()[:32]
-
-
 class Spool:
-    def __init__(self, root: Path, max_bytes: float) -> None:
-        self.root, self._max_bytes = root.absolute(), max_bytes
-        self._claim()
-        self.series, self.results, self.outbox, self.failed = folders = [
-            self.root / name for name in ("series", "results", "outbox", "failed")
+    """Exams by key. Hold `lock` to make several steps one."""
+
+    def __init__(
+        self, root: Path, max_bytes: float, counts_legacy: bool = False, clock: Callable[[], float] = time.time
+    ) -> None:
+        self.root, self.clock, self.lock = root.absolute(), clock, threading.RLock()
+        self._max_bytes, self._counts_legacy = max_bytes, counts_legacy
+        self._marker = disk.claim(self.root)
+        disk.remove(self.root / "incoming")
+        self.incoming, self.series, self.results, outbox, self.failed = folders = [
+            self.root / name for name in ("incoming", "series", "results", "outbox", "failed")
         ]
         for folder in folders:
-            folder.mkdir(exist_ok=True)
+            disk.make_folder(folder)
             for draft in folder.rglob(".*.part"):
                 draft.unlink()
-        _sync(self.root)
-        self._lock, self._writing = threading.Lock(), Counter[str]()
-        self._arrived = dict.fromkeys(os.listdir(self.series), time.monotonic())  # a sender may be about to resume
-        self.used_bytes = _size(self.series)
-
-    def _claim(self) -> None:
-        self.root.mkdir(0o700, parents=True, exist_ok=True)
-        marker = self.root / "format"
-        if not marker.exists() and set(os.listdir(self.root)) - {"lost+found"}:
-            raise BtError(f"{self.root} holds other files; give --spool a new or empty folder")
-        self.root.chmod(0o700)
-        self._marker = marker.open("a+")
-        try:
-            fcntl.flock(self._marker, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise BtError(f"another bt serve is using {self.root}") from None
-        if not (version := marker.read_text().strip()):
-            print(FORMAT_VERSION, file=self._marker, flush=True)
-        elif version != str(FORMAT_VERSION):
-            raise BtError(
-                f"{self.root} has spool format {version}, but this release reads {FORMAT_VERSION}; upgrade bt-edge"
-            )
+        self.catalogue, self.outbox = Catalogue(self.root / "catalogue.db"), Outbox(outbox)
+        self._holds = Counter[str]()
+        self._arrived: dict[str, float] = {}  # for each exam that is due: its last change
+        self.used_bytes = self.catalogue.total("size_bytes", "? or not is_legacy", counts_legacy)
+        for exam in self.catalogue.where("is_due or delivery = 'waiting'"):
+            self._publish(exam.key)
+            if exam.is_due:
+                self.retry(exam.key)  # a kill may have cut short setting it aside, or bringing it back
+                self._arrived[exam.key] = time.monotonic()  # a sender may be about to resume
 
     def close(self) -> None:
+        self.catalogue.close()
         self._marker.close()
 
-    def has_room(self, size: int = 0) -> bool:
-        return self.used_bytes + size <= self._max_bytes and shutil.disk_usage(self.root).free > size + _RESERVE_BYTES
+    # Receiving
 
-    def store(self, series: str, data: bytes, origin: str | None = None) -> None:
-        """Returns once `data` would survive a power cut. Raises OSError if there is no room."""
-        key = digest(series)
-        path = self.series / key / "images" / digest(data)
-        with self._lock:
-            if not self.has_room(len(data)):
-                raise OSError(errno.ENOSPC, "the spool or its disk is full")
-            if key not in self._arrived or not path.parent.is_dir():
-                path.parent.mkdir(parents=True, exist_ok=True)
-                _sync(self.series / key)
-                _sync(self.series)
-            self._arrived[key] = time.monotonic()
-            self._writing[key] += 1
-        added = 0
+    def has_room(self, size: int = 0) -> bool:
+        """If there is none, images whose results have gone out make way, the oldest first."""
+        with self.lock:
+            while self.used_bytes + size > self._max_bytes or shutil.disk_usage(self.root).free < size + _RESERVE_BYTES:
+                spare = self.catalogue.where("has_images and settled_at and not is_due order by settled_at limit 1")
+                if not spare:
+                    return False
+                self.delete_images(spare[0].key)
+            return True
+
+    def store(self, arrival: Arrival, may_exceed: bool = False) -> None:
+        """Returns once the file would survive a power cut. Raises OSError if there is no room."""
+        key, cause = arrival.exam, f"refused {arrival.name}"
+        stream, size = arrival.file.open()
+        with stream, self.holding(key):
+            try:
+                if not (may_exceed or self.has_room(size)):
+                    raise OSError(errno.ENOSPC, "the spool or its disk is full")
+                self._write(arrival, stream, size)
+            except OSError:
+                self.add_shortfall(key, cause, "the spool could not take some of its images")
+                raise
+            self.catalogue.remove_shortfall(key, cause)
+
+    def _write(self, arrival: Arrival, stream: IO[bytes], size: int) -> None:
+        key, folder = arrival.exam, self.series / arrival.exam / "images"
+        with self.lock:
+            self.catalogue.add(key, self.clock())
+            self.touch(key)
+            disk.make_folder(folder)
+        if arrival.origin and not (folder.parent / "origin").exists():
+            disk.write(folder.parent / "origin", os.fsencode(arrival.origin))
+        replaced_bytes = disk.size_bytes(folder / arrival.name)
+        disk.write(folder / arrival.name, stream)
+        with self.lock:
+            if arrival.damaged_name:
+                disk.remove(folder / arrival.damaged_name)
+            # The latest copy of an instance says whose it is.
+            if (earlier := self.catalogue.owner(arrival.name)) not in (key, None):
+                self.touch(earlier)
+                disk.remove(self.series / earlier / "images" / arrival.name)
+            self.catalogue.claim(key, arrival.name)
+            exam = self.catalogue.get(key)
+            assert exam
+            size_bytes = exam.size_bytes + size - replaced_bytes
+            self.catalogue.update(key, arrived_at=self.clock(), has_images=True, is_bare=False, size_bytes=size_bytes)
+            self.used_bytes += size - replaced_bytes
+
+    @contextmanager
+    def holding(self, key: str) -> Iterator[None]:
+        """Meanwhile the exam is not answered and loses no files. Its quiet time starts afterwards."""
+        with self.lock:
+            self._holds[key] += 1
         try:
-            if origin and not (self.series / key / "origin").exists():
-                write(self.series / key / "origin", os.fsencode(origin))
-            if path.exists():
-                _sync(path.parent)
-            else:
-                write(path, data)
-                added = len(data)
+            yield
         finally:
-            with self._lock:
-                self._writing -= {key: 1}
-                self._arrived[key], self.used_bytes = time.monotonic(), self.used_bytes + added
+            with self.lock:
+                self._holds -= {key: 1}
+                if key in self._arrived:
+                    self._arrived[key] = time.monotonic()
+
+    def touch(self, key: str) -> None:
+        """The exam is to be answered again, once it has gone quiet, and with whatever was set aside of it."""
+        with self.lock:
+            if key not in self._arrived:
+                self.retry(key)
+            self._mark_due(key)
+
+    def _mark_due(self, key: str) -> None:
+        if key not in self._arrived:
+            self.catalogue.update(key, durable=True, is_due=True)
+        self._arrived[key] = time.monotonic()
+
+    def add_shortfall(self, key: str, cause: str, reason: str) -> None:
+        """Until the cause is removed, the exam's answer is `uncertain`."""
+        with self.lock:
+            self.catalogue.add_shortfall(key, cause, reason, self.clock())
+            if self.catalogue.get(key):
+                self.touch(key)
+
+    def remove_shortfall(self, key: str, cause: str) -> None:
+        """The exam is answered again without it."""
+        with self.lock:
+            if self.catalogue.get(key):
+                self.touch(key)
+            self.catalogue.remove_shortfall(key, cause)
+
+    # Answering
 
     def quiet(self, seconds: float) -> dict[str, float]:
-        """The series that nothing has joined for this long, with the time of their last arrival."""
-        with self._lock:
+        """The exams that are due and have not changed for this long, each with the time of its last change."""
+        with self.lock:
             latest = time.monotonic() - seconds
-            return {key: at for key, at in self._arrived.items() if at <= latest and key not in self._writing}
+            return {key: at for key, at in self._arrived.items() if at <= latest and key not in self._holds}
+
+    def is_still(self, key: str, changed: float | None = None) -> bool:
+        """Whether nothing has happened to the exam since that change; for None, since it was answered."""
+        return self._arrived.get(key) == changed and key not in self._holds
 
     def images(self, key: str) -> list[Path]:
         return sorted((self.series / key / "images").glob("[!.]*"))
 
     def origin(self, key: str) -> str | None:
-        """The file that a series from the watched folder began with."""
+        """The file that an exam from the watched folder began with."""
         path = self.series / key / "origin"
         return os.fsdecode(path.read_bytes()) if path.exists() else None
 
-    def record(self, key: str) -> dict[str, Any]:
+    def record(self, key: str) -> Record:
+        """Raises ValueError if it is damaged."""
         path = self.results / f"{key}.json"
-        return dict(json.loads(path.read_bytes())) if path.exists() else {"revision": 0, "images": [], "reports": []}
+        return dict(json.loads(path.read_bytes())) if path.exists() else {"revision": 0, "results": [], "reports": []}
 
     def attempts(self, key: str) -> int:
-        path = self.series / key / "attempts"
-        return path.stat().st_size if path.exists() else 0
+        return disk.size_bytes(self.series / key / "attempts")
 
     def count_attempt(self, key: str) -> int:
-        """On disk and in advance, so that a series that kills the process is counted too."""
+        """On disk and in advance, so that an exam that kills the process is counted too."""
+        (self.series / key).mkdir(exist_ok=True)
         with (self.series / key / "attempts").open("ab", buffering=0) as stream:
             stream.write(b".")
             return stream.tell()
 
-    def commit(self, key: str, record: dict[str, Any]) -> None:
-        write(self.results / f"{key}.json", json.dumps(record).encode())
-        self.forget_attempts(key)
-
     def forget_attempts(self, key: str) -> None:
-        (self.series / key / "attempts").unlink(missing_ok=True)
+        disk.remove(self.series / key / "attempts")
 
-    def images_set_aside(self, key: str) -> set[str]:
-        return {path.name for path in self.failed.glob(f"{key}-*/{key}/images/*")}
+    def commit(self, key: str, changed: float, record: Record, files: Mapping[Path, bytes]) -> bool:
+        """Store a revision with the files that go with it, unless the exam has changed since."""
+        for path, data in files.items():
+            disk.make_folder(path.parent)
+            disk.write(path, data)
+        with self.lock:
+            if not self.is_still(key, changed):
+                for path in files:
+                    path.unlink()
+                return False
+            disk.write(self.results / f"{key}.json", json.dumps(record).encode())
+            for path in files:
+                if path.parent == self.outbox.folder:
+                    self.outbox.add(path.name)
+            self.finish(key, changed)
+            return True
 
-    def waiting(self, key: str = "") -> list[Path]:
-        return sorted(self.outbox.glob(f"{key}*.dcm"))
-
-    def mark_sent(self, path: Path) -> None:
-        if (record := self.results / f"{key_of(path)}.json").exists():
-            record.touch()
-        path.unlink(missing_ok=True)
-
-    def delivered_at(self, key: str) -> float:
-        return (self.results / f"{key}.json").stat().st_mtime
-
-    def delete(self, key: str, arrived: float) -> None:
-        """Unless something has arrived since."""
-        with self._lock:
-            if self._arrived.get(key) == arrived and key not in self._writing:
-                self.used_bytes -= _size(self.series / key)
-                shutil.rmtree(self.series / key)
-                del self._arrived[key]
-
-    def set_aside(self, key: str, reason: str) -> Path | None:
-        """With its results, so that it counts as new if it comes again. None if a slice is arriving just now."""
-        with self._lock:
-            if key in self._writing:
-                return None
-            target = self.failed / f"{key}-{time.time_ns()}"
-            target.mkdir()
-            (target / "reason.txt").write_text(reason + "\n", errors="backslashreplace")
-            if self._arrived.pop(key, None) is not None:
-                self.used_bytes -= _size(self.series / key)
+    def finish(self, key: str, changed: float) -> None:
+        """The exam's record is up to date."""
+        with self.lock:
+            if self.is_still(key, changed):
                 self.forget_attempts(key)
-                (self.series / key).rename(target / key)
-            for path in (*self.waiting(key), *self.results.glob(f"{key}.json")):
-                path.rename(target / path.name)
-            return target
+                self._publish(key)
+                self.catalogue.update(key, is_due=False)
+                del self._arrived[key]
+                if not self.images(key):
+                    self.delete_images(key)
+                    if not (self.results / f"{key}.json").exists():  # they went to another exam, unanswered
+                        self.delete(key)
 
+    def _publish(self, key: str) -> None:
+        """Bring the outbox and the catalogue in line with the record. After a kill, this is simply done again."""
+        exam = self.catalogue.get(key)
+        assert exam
+        try:
+            record = self.record(key)
+        except ValueError:  # the worker will set it aside
+            return
+        if not exam.is_legacy:
+            has_nothing_to_withdraw = record.get("is_withdrawn") and not exam.was_offered
+            for name in self.outbox.names_of(key):
+                if revision_of(name) != record["revision"] or has_nothing_to_withdraw:
+                    self.outbox.remove(name)
+            for path in set((self.results / key).glob("*")) - {self.results / key / n for n in summary.files(record)}:
+                path.unlink()
+            if record["revision"] != exam.revision:
+                delivery = "waiting" if record["is_sent"] and not has_nothing_to_withdraw else "none"
+                self.catalogue.update(key, delivery=delivery, is_seen=False, **summary.columns(record))
+        self._settle(key)
 
-def key_of(result: Path) -> str:
-    return result.name.partition("-")[0]
+    # Delivering
 
+    def offer(self, name: str) -> bool:
+        """Call it before a result is sent. False if that result is no longer wanted."""
+        with self.lock:
+            if name not in self.outbox.names_of(key := key_of(name)):
+                return False
+            if (exam := self.catalogue.get(key)) and not exam.was_offered:
+                self.catalogue.update(key, durable=True, was_offered=True)
+            return True
 
-def write(path: Path, data: bytes) -> None:
-    with atomic_write(path) as stream:
-        stream.write(data)
-    _sync(path.parent)
+    def mark_sent(self, name: str) -> None:
+        with self.lock:
+            self.outbox.remove(name)
+            if not self.outbox.names_of(key_of(name)):
+                self._settle(key_of(name))
 
+    def mark_refused(self, name: str, reason: str) -> None:
+        """The result is set aside, and the exam's other results go on."""
+        with self.lock:
+            if name in self.outbox.names_of(key := key_of(name)):
+                (self.outbox.folder / name).rename(self._failed_folder(key, reason) / name)
+                self.catalogue.update(key, delivery="refused")
+                self.mark_sent(name)
 
-def _sync(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+    def _settle(self, key: str) -> None:
+        if (exam := self.catalogue.get(key)) is None:
+            return
+        if self.outbox.names_of(key):
+            self.catalogue.update(key, settled_at=None)
+        else:
+            delivery = "delivered" if exam.delivery == "waiting" else exam.delivery
+            self.catalogue.update(key, delivery=delivery, settled_at=self.clock())
+        self.recount(key)
 
+    # Setting aside and deleting
 
-def _size(folder: Path) -> int:
-    return sum(path.stat().st_size for path in folder.glob("**/images/*"))
+    def set_aside(self, key: str, reason: str, changed: float | None = None) -> Path | None:
+        """With its images, which come back when the exam is retried or sent again. None if it has changed since."""
+        with self.lock:
+            if not self.is_still(key, changed):
+                return None
+            self.catalogue.add(key, self.clock())
+            folder = self._failed_folder(key, reason)
+            self.forget_attempts(key)
+            if (self.series / key).exists():
+                (self.series / key).rename(folder / key)
+            self._arrived.pop(key, None)
+            self.catalogue.update(key, is_due=False, has_images=False)
+            self.recount(key)
+            return folder
+
+    def _failed_folder(self, key: str, reason: str) -> Path:
+        exam = self.catalogue.get(key)
+        folder = self.failed / (exam.failed if exam and exam.failed else f"{key}-{time.time_ns()}")
+        self.catalogue.update(key, failed=folder.name, is_seen=False)
+        folder.mkdir(exist_ok=True)
+        (folder / "reason.txt").write_text(reason + "\n", "utf-8", "backslashreplace")
+        return folder
+
+    def retry(self, key: str) -> None:
+        """Put back what was set aside of the exam, if anything."""
+        with self.lock:
+            if not ((exam := self.catalogue.get(key)) and exam.failed):
+                return
+            folder = self.failed / exam.failed
+            for path in sorted(folder.glob(f"{key}-*")):
+                self.catalogue.update(key, delivery="waiting", settled_at=None)
+                path.rename(self.outbox.folder / path.name)
+                self.outbox.add(path.name)
+            if (folder / key).exists():
+                self._mark_due(key)
+                self.catalogue.update(key, has_images=True)
+                (folder / key).rename(self.series / key)
+            disk.remove(folder)
+            self.catalogue.update(key, failed=None)
+
+    def delete_images(self, key: str) -> None:
+        with self.lock:
+            disk.remove(self.series / key)
+            self.catalogue.update(key, has_images=False)
+            self.recount(key)
+
+    def delete(self, key: str) -> None:
+        """All that there is of the exam."""
+        with self.lock:
+            for name in self.outbox.names_of(key):
+                self.outbox.remove(name)
+            for path in self._paths(key):
+                disk.remove(path)
+            self.recount(key)
+            self.catalogue.delete(key)
+
+    def recount(self, key: str) -> None:
+        """Measure what the exam holds now."""
+        with self.lock:
+            if exam := self.catalogue.get(key):
+                size_bytes = sum(map(disk.size_bytes, self._paths(key)))
+                self.catalogue.update(key, size_bytes=size_bytes)
+                if self._counts_legacy or not exam.is_legacy:
+                    self.used_bytes += size_bytes - exam.size_bytes
+
+    def _paths(self, key: str) -> list[Path]:
+        exam = self.catalogue.get(key)
+        failed = [self.failed / exam.failed] if exam and exam.failed else []
+        waiting = [self.outbox.folder / name for name in self.outbox.names_of(key)]
+        return [self.series / key, self.results / key, self.results / f"{key}.json", *failed, *waiting]

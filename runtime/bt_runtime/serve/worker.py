@@ -1,20 +1,18 @@
-"""Take each series that has gone quiet through classifying, to deleting its images."""
+"""Answer each exam that has gone quiet."""
 
-import io
 import logging
 import time
 from collections.abc import Iterator
-from datetime import datetime
-from pathlib import Path
-from typing import Any
 
-from bt_runtime.decision.results import Result
 from bt_runtime.errors import ScanError
-from bt_runtime.reasons import SINGLE_SLICE, Reason, ReasonCode
-from bt_runtime.serve import metrics, reports
+from bt_runtime.serve import metrics
 from bt_runtime.serve.config import Config
-from bt_runtime.serve.live import LiveModel, Loaded
-from bt_runtime.serve.spool import Spool, digest, write
+from bt_runtime.serve.disk import digest
+from bt_runtime.serve.exams import answer_exam
+from bt_runtime.serve.heading import Heading
+from bt_runtime.serve.live import LiveModel
+from bt_runtime.serve.revision import Revision, make_revision
+from bt_runtime.serve.spool import Record, Spool
 
 log = logging.getLogger(__name__)
 
@@ -25,100 +23,89 @@ _DISK_RETRY_SECONDS = 10
 class Worker:
     def __init__(self, config: Config, spool: Spool, model: LiveModel) -> None:
         self._config, self._spool, self._model = config, spool, model
-        # For a series: its last arrival, and when to look again. One that was cut off waits longer each time, so that
-        # the others get their turn, and a run of unrelated restarts doesn't use up its attempts.
-        interrupted = ((key, at, tried) for key, at in spool.quiet(0).items() if (tried := spool.attempts(key)))
-        self._resting = {key: (at, time.monotonic() + 2.0**tried) for key, at, tried in interrupted}
+        # When to look at an exam again. One that was cut off waits longer each time, so that the others get their
+        # turn, and a run of unrelated restarts doesn't use up its attempts.
+        interrupted = ((key, tried) for key in spool.quiet(0) if (tried := spool.attempts(key)))
+        self._not_before = {key: time.monotonic() + 2.0**tried for key, tried in interrupted}
 
     def step(self) -> Iterator[None]:
-        """Yields after each series, so that the service can stop in between."""
-        quiet = self._spool.quiet(self._config.quiet_seconds)
-        arrivals = self._spool.quiet(0)
-        self._resting = {key: rest for key, rest in self._resting.items() if arrivals.get(key) == rest[0]}
-        for key, arrived in quiet.items():
-            if time.monotonic() >= self._resting.get(key, (0, 0))[1]:
+        """Yields after each exam, so that the service can stop in between."""
+        self._not_before = {key: at for key, at in self._not_before.items() if at > time.monotonic()}
+        for key, changed in self._spool.quiet(self._config.quiet_seconds).items():
+            if key not in self._not_before and self._spool.is_still(key, changed):
                 try:
-                    wait = self._advance(key, arrived)
-                except OSError as error:  # the disk's fault, not the series'
-                    log.error("series %s waits: %s", key, error.strerror)
-                    wait = _DISK_RETRY_SECONDS
-                self._resting[key] = arrived, time.monotonic() + wait
+                    self._advance(key, changed)
+                except OSError as error:  # the disk's fault, not the exam's
+                    log.error("exam %s waits: %s", key, error.strerror)
+                    self._not_before[key] = time.monotonic() + _DISK_RETRY_SECONDS
                 yield
 
-    def _advance(self, key: str, arrived: float) -> float:
-        """The seconds until there can be more to do."""
-        spool, images = self._spool, self._spool.images(key)
+    def _advance(self, key: str, changed: float) -> None:
+        spool = self._spool
         try:
-            record = spool.record(key)
+            earlier = spool.record(key)
         except ValueError:
-            return self._set_aside(key, f"results/{key}.json is damaged")
-        if {path.name for path in images} - set(record["images"]):
-            if (attempt := spool.count_attempt(key)) > MAX_ATTEMPTS:
-                return self._set_aside(key, f"the service stopped while classifying it, {MAX_ATTEMPTS} times")
-            try:
-                spool.commit(key, self._classify(key, images, record, self._model.current))
-            except OSError:
-                spool.forget_attempts(key)
-                raise
-            except ScanError as error:
-                return self._set_aside(key, str(error))
-            except Exception as error:  # its message may quote a tag, so it stays out of the log
-                log.error("series %s failed with %s, on attempt %d", key, type(error).__name__, attempt)
-                return self._set_aside(key, repr(error)) if attempt == MAX_ATTEMPTS else 2.0**attempt
-        keep_seconds = 3600 * self._config.keep_hours
-        if images and spool.waiting(key):
-            return max(1, min(keep_seconds, 60))
-        if images and (left := spool.delivered_at(key) + keep_seconds - time.time()) > 0:
-            return left
-        spool.delete(key, arrived)
-        return 0
+            self._set_aside(key, changed, f"results/{key}.json is damaged")
+            return
+        if (attempt := spool.count_attempt(key)) > MAX_ATTEMPTS:
+            self._set_aside(key, changed, f"the service stopped while classifying it, {MAX_ATTEMPTS} times")
+            return
+        try:
+            revision = self._revision(key, earlier)
+            if revision is None:
+                spool.finish(key, changed)
+            elif spool.commit(key, changed, revision.record, revision.files):
+                _announce(key, revision.record)
+        except OSError:
+            spool.forget_attempts(key)
+            raise
+        except ScanError as error:
+            self._set_aside(key, changed, str(error))
+        except Exception as error:  # its message may quote a tag, so it stays out of the log
+            log.error("exam %s failed with %s, on attempt %d", key, type(error).__name__, attempt)
+            if attempt == MAX_ATTEMPTS:
+                self._set_aside(key, changed, repr(error))
+            self._not_before[key] = time.monotonic() + 2.0**attempt
+        else:
+            spool.forget_attempts(key)
 
-    def _classify(self, key: str, images: list[Path], earlier: dict[str, Any], model: Loaded) -> dict[str, Any]:
-        results, names = list(model.classifier.predict_many(images)), [path.name for path in images]
-        if all(result.status == "error" for result in results):
-            raise ScanError(f"none of it can be read: {results[0].reason}")
-        if deleted := len({*earlier["images"], *self._spool.images_set_aside(key)} - set(names)):
-            gone = Reason(ReasonCode.INCOMPLETE, f"the series is incomplete: {deleted} earlier files are gone")
-            results = [one.doubted(gone) for one in results]
-        # One slice may be all that has arrived of a series, and the PACS would show its answer as that of the whole.
-        results = [one.doubted(SINGLE_SLICE) if _is_lone_and_clear(one) else one for one in results]
-        revision, references = earlier["revision"] + 1, []
-        received = datetime.fromtimestamp(max(path.stat().st_mtime for path in images))
-        studies = [result.study_uid for result in results]
-        places = [studies[:part].count(study) for part, study in enumerate(studies)]
-        for part, result in enumerate(results):
-            metrics.RESULTS.labels("spool", result.status).inc()
-            if self._config.send_to and result.label and result.series_uid:
-                # Two patients can share a series UID, and a report replaces only those of its own study.
-                replaced = [one["reference"] for one in earlier["reports"] if _is_same_part(one, result, places[part])]
-                series = f"{key} {reports.study_uid(result)} {places[part]}"
-                edition = reports.Edition(series, digest("".join(names)), revision, received, model.version, replaced)
-                made = reports.documents(result, model.classifier.info, edition)
-                references.append({"part": places[part], "reference": reports.reference(made[0])})
-                for number, dataset in enumerate(made):
-                    dataset.save_as(stream := io.BytesIO(), enforce_file_format=True)
-                    write(self._spool.outbox / f"{key}-{revision:04}-{part:02}-{number}.dcm", stream.getvalue())
-        log.info(
-            "series %s, revision %d: %d files, %s", key, revision, len(images), ", ".join(r.status for r in results)
-        )
-        return {
-            "revision": revision,
-            "origin": self._spool.origin(key),
-            "model": f"{model.classifier.info.name} {model.version}",
-            "results": [result.to_dict() for result in results],
-            "images": sorted({*names, *earlier["images"]}),
-            "reports": references,
-        }
+    def _revision(self, key: str, earlier: Record) -> Revision | None:
+        """None if there is nothing new to say."""
+        spool, model, images = self._spool, self._model.current, self._spool.images(key)
+        if not (images or earlier["revision"]):
+            return None
+        had = {name for names in earlier.get("series_images", {}).values() for name in names}
+        moved, shortfalls = spool.catalogue.moved_from(key, had), spool.catalogue.shortfalls(key).values()
+        heading = Heading.of_images(images)
+        if heading is None and earlier.get("heading"):
+            heading = Heading.read(spool.results / key / earlier["heading"])
+        # All that a report follows from. The same exam, sent again to the same model, needs no second one.
+        names = sorted(path.name for path in images)
+        destinations = self._config.send_to, self._config.webhook
+        facts = names, sorted(set(shortfalls)), heading and heading.values(), model.checksum, destinations
+        fingerprint = digest(ascii(facts))
+        if fingerprint == earlier.get("fingerprint") and not moved:
+            log.info("exam %s came again unchanged; revision %d stands", key, earlier["revision"])
+            return None
 
-    def _set_aside(self, key: str, reason: str) -> float:
-        if folder := self._spool.set_aside(key, reason):
-            log.error("series %s was set aside; see %s", key, folder / "reason.txt")
-        return 0
+        answered = answer_exam(model.classifier, images, earlier, moved, shortfalls)
+        if answered.study and not earlier["revision"] and all(one.status == "error" for one in answered.study.series):
+            raise ScanError(f"none of it can be read: {answered.study.reason}")
+        record = {"fingerprint": fingerprint, "images": names, "series_images": answered.series_images}
+        return make_revision(spool, self._config, model, key, earlier, record, answered.study, heading)
+
+    def _set_aside(self, key: str, changed: float, reason: str) -> None:
+        if folder := self._spool.set_aside(key, reason, changed):
+            log.error("exam %s was set aside; see %s", key, folder / "reason.txt")
 
 
-def _is_same_part(report: dict[str, Any], result: Result, place: int) -> bool:
-    return bool(report["part"] == place and report["reference"]["StudyInstanceUID"] == reports.study_uid(result))
-
-
-def _is_lone_and_clear(result: Result) -> bool:
-    return bool(result.series_uid) and not (result.slices or result.is_tumour)
+def _announce(key: str, record: Record) -> None:
+    if record["is_withdrawn"]:
+        log.info("exam %s, revision %d: withdrawn", key, record["revision"])
+        return
+    study = record["study"]
+    for result in record["results"]:
+        metrics.RESULTS.labels("spool", result["status"]).inc()
+    answer = " ".join(filter(None, (study["status"], study["label"], *(f"[{one}]" for one in study["reason_codes"]))))
+    sizes = len(record["results"]), len(record["images"])
+    log.info("exam %s, revision %d: %s, from %d series in %d files", key, record["revision"], answer, *sizes)

@@ -1,6 +1,10 @@
 """Keep users' text as text, in spreadsheets and on terminals."""
 
+import re
 from collections.abc import Collection, Sequence
+
+# Controls, line and paragraph breaks, what turns the direction of the text, and bytes that were no UTF-8.
+_STEERING = re.compile("[\\x00-\\x1f\\x7f-\\x9f\\u2028-\\u202e\\u2066-\\u2069\\ud800-\\udfff]")
 
 
 def csv_cell(value: object) -> object:
@@ -11,7 +15,7 @@ def csv_cell(value: object) -> object:
 
 def printable(text: str) -> str:
     """Keep a name from breaking the line or steering the terminal."""
-    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+    return _STEERING.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 def aligned(table: Sequence[Sequence[str]], text_columns: Collection[int] = (0,)) -> str:

@@ -1,0 +1,145 @@
+"""The spool's index in SQLite: each exam's state, which exam owns each instance, and what an exam is known to lack."""
+
+import sqlite3
+import threading
+from collections.abc import Collection, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from bt_runtime.errors import BtError
+
+_SCHEMA = """
+pragma journal_mode = wal;
+pragma synchronous = normal;
+pragma secure_delete = on;
+pragma foreign_keys = on;
+create table if not exists exams (
+    id integer primary key, key text unique not null, arrived_at real not null,
+    is_due default 0, is_legacy default 0, has_images default 0, is_bare default 0, size_bytes default 0, failed,
+    revision default 0, has_answer default 0, delivery default 'none', was_offered default 0, settled_at,
+    is_seen default 0, urgency default 0, search default '', summary default '{}'
+);
+create index if not exists by_urgency on exams (is_seen, urgency desc, arrived_at);
+create index if not exists by_age on exams (arrived_at);
+create index if not exists with_images on exams (settled_at) where has_images;
+create index if not exists set_aside on exams (failed) where failed is not null;
+create table if not exists instances (name integer primary key, exam integer references exams on delete cascade);
+create index if not exists by_exam on instances (exam);
+create table if not exists shortfalls (key text, cause text, reason text, noted_at real, primary key (key, cause));
+"""
+
+
+class Exam(NamedTuple):
+    """A row of the catalogue."""
+
+    id: int
+    key: str
+    arrived_at: float
+    is_due: bool  # something has changed since it was answered
+    is_legacy: bool  # format 1 stored it
+    has_images: bool
+    is_bare: bool  # its lifetime is over, and only its answer was kept
+    size_bytes: int
+    failed: str | None  # its folder among those that were set aside
+    revision: int
+    has_answer: bool
+    delivery: str  # none, waiting, delivered or refused
+    was_offered: bool  # a destination may have something of it
+    settled_at: float | None  # since when nothing has waited to be sent
+    is_seen: bool
+    urgency: float
+    search: str
+    summary: str  # JSON, for the worklist
+
+
+class Catalogue:
+    """Every change survives a kill. Those that are `durable` survive a power cut too."""
+
+    def __init__(self, path: Path) -> None:
+        self._lock = threading.RLock()
+        try:
+            self._database = sqlite3.connect(path, isolation_level=None, check_same_thread=False)
+            self._database.executescript(_SCHEMA)
+        except sqlite3.Error as error:
+            raise BtError(f"can't use {path}: {error}") from error
+
+    def close(self) -> None:
+        self._database.close()
+
+    def get(self, key: str) -> Exam | None:
+        return next(iter(self.where("key = ?", key)), None)
+
+    def where(self, condition: str, *values: object) -> list[Exam]:
+        """`condition` is our own SQL, and may end in an order and a limit."""
+        return [Exam(*row) for row in self._run(f"select * from exams where {condition}", values)]
+
+    def total(self, expression: str, condition: str, *values: object) -> int:
+        """The sum of an expression over the exams that meet the condition."""
+        return int(self._run(f"select total({expression}) from exams where {condition}", values)[0][0])
+
+    def add(self, key: str, now: float) -> None:
+        """Unless it is there."""
+        self._run("insert or ignore into exams (key, arrived_at) values (?, ?)", (key, now))
+
+    def update(self, key: str, durable: bool = False, **columns: object) -> None:
+        changes = ", ".join(f"{name} = ?" for name in columns)
+        self._run(f"update exams set {changes} where key = ?", (*columns.values(), key), durable)
+
+    def delete(self, key: str) -> None:
+        self._run("delete from shortfalls where key = ?", (key,))
+        self._run("delete from exams where key = ?", (key,))
+
+    def owner(self, name: str) -> str | None:
+        """The exam that this instance last arrived in."""
+        found = self._run("select key from instances join exams on exam = id where name = ?", (_number(name),))
+        return str(found[0][0]) if found else None
+
+    def claim(self, key: str, name: str) -> None:
+        self._run("insert or replace into instances select ?, id from exams where key = ?", (_number(name), key))
+
+    def moved_from(self, key: str, names: Collection[str]) -> set[str]:
+        """Those of the instances that have since arrived in another exam."""
+        return {name for name in names if self.owner(name) not in (key, None)}
+
+    def shortfalls(self, key: str) -> dict[str, str]:
+        """Why the exam may be incomplete, by cause."""
+        return dict(self._run("select cause, reason from shortfalls where key = ?", (key,)))
+
+    def exams_with_shortfall(self, cause: str) -> list[str]:
+        return [key for (key,) in self._run("select key from shortfalls where cause = ?", (cause,))]
+
+    def add_shortfall(self, key: str, cause: str, reason: str, now: float) -> None:
+        self._run("insert or replace into shortfalls values (?, ?, ?, ?)", (key, cause, reason, now), durable=True)
+
+    def remove_shortfall(self, key: str, cause: str) -> None:
+        self._run("delete from shortfalls where key = ? and cause = ?", (key, cause))
+
+    def forget_shortfalls(self, before: float) -> None:
+        """Those of exams of which nothing was ever stored."""
+        self._run("delete from shortfalls where noted_at < ? and key not in (select key from exams)", (before,))
+
+    @property
+    def is_filled(self) -> bool:
+        """Whether it knows all that was in the spool when it was made."""
+        return bool(self._run("pragma user_version")[0][0])
+
+    def mark_filled(self) -> None:
+        self._run("pragma user_version = 1", durable=True)
+
+    def _run(self, statement: str, values: Sequence[object] = (), durable: bool = False) -> list[Any]:
+        with self._lock:
+            try:
+                if durable:
+                    self._database.execute("pragma synchronous = full")
+                try:
+                    return self._database.execute(statement, values).fetchall()
+                finally:
+                    if durable:
+                        self._database.execute("pragma synchronous = normal")
+            except sqlite3.OperationalError as error:  # a full or failing disk, which callers handle as any other
+                raise OSError(None, f"the catalogue: {error}") from error
+
+
+def _number(name: str) -> int:
+    """Names are hashes, and 60 of their bits are enough to tell them apart."""
+    return int(name[:15], 16)
