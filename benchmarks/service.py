@@ -1,4 +1,7 @@
-"""Time `bt serve` on loopback: DICOM intake beside pynetdicom's own storescp, its memory, and HTTP. Needs DCMTK."""
+"""Time `bt serve` on loopback: DICOM intake beside pynetdicom's own storescp, its memory, HTTP, and an exam.
+
+Needs DCMTK and Orthanc.
+"""
 
 import http.client
 import json
@@ -20,18 +23,19 @@ from bt_bench.samples import write_phantoms
 from generated import write_series
 
 _SENDERS, _SERIES, _SLICES = 8, 100, 20
+_EXAMS, _EXAM_SLICES, _QUIET_SECONDS = 5, 150, 2
 _BT = str(Path(sys.executable).with_name("bt"))
 
 
 def main() -> None:
     with tempfile.TemporaryDirectory() as name:
-        scratch, (dicom, web, pacs) = Path(name), _free_ports()
+        scratch, (dicom, web, pacs) = Path(name), free_ports(3)
         folders = [write_series(scratch / f"in/{number}", _SLICES) for number in range(_SERIES)]
         storescp = [sys.executable, "-m", "pynetdicom", "storescp", "-ba", "127.0.0.1", "-od", str(scratch / "pacs")]
-        with _running([*storescp, str(pacs)], pacs):
+        with running([*storescp, str(pacs)], pacs):
             theirs = _SERIES * _SLICES / _send(folders, pacs)
             options = f"--dicom-port {dicom} --http-port {web} --send-to PACS@127.0.0.1:{pacs} --quiet-seconds 1"
-            with _running([_BT, "serve", *options.split(), "--spool", str(scratch / "spool")], web) as service:
+            with running([_BT, "serve", *options.split(), "--spool", str(scratch / "spool")], web) as service:
                 seconds, memory = 0.0, []
                 for start in range(0, _SERIES, 25):
                     seconds += _send(folders[start : start + 25], dicom)
@@ -46,6 +50,31 @@ def main() -> None:
                 print(f"| resident MB after each 25 series | {', '.join(f'{one:.0f}' for one in memory)} |")
                 print(f"| from the last instance to the last result in the PACS | {after:.1f} s |\n")
                 _http(scratch, web)
+        _exam(scratch)
+
+
+def _exam(scratch: Path) -> None:
+    """From the end of the quiet time until Orthanc has the report and the key images."""
+    dicom, pacs, rest = free_ports(3)
+    settings = {"DicomPort": pacs, "HttpPort": rest, "StorageDirectory": str(scratch / "orthanc")}
+    (scratch / "orthanc.json").write_text(json.dumps(settings))
+    options = f"--dicom-port {dicom} --send-to PACS@127.0.0.1:{pacs} --quiet-seconds {_QUIET_SECONDS}"
+    spool, seconds = scratch / "exams", []
+    with (
+        running(["/usr/sbin/Orthanc", str(scratch / "orthanc.json")], pacs),
+        running([_BT, "serve", *options.split(), "--spool", str(spool)], dicom),
+    ):
+        for number in range(1, _EXAMS + 1):
+            folders = [write_series(scratch / f"exam/{number}/{n}", _EXAM_SLICES, f"1.2.{number}") for n in range(4)]
+            _send(folders, dicom)
+            quiet_from = time.monotonic() + _QUIET_SECONDS
+            while len(list(spool.glob("results/*.json"))) < number or any(spool.glob("outbox/*")):
+                time.sleep(0.02)
+            seconds.append(time.monotonic() - quiet_from)
+    span = f"{min(seconds):.1f} to {max(seconds):.1f} s"
+    print(
+        f"\nAn exam of {4 * _EXAM_SLICES} slices in four series is in Orthanc {span} after the end of the quiet time."
+    )
 
 
 def _http(scratch: Path, port: int) -> None:
@@ -89,7 +118,7 @@ def _send(folders: list[Path], port: int) -> float:
 
 
 @contextmanager
-def _running(command: list[str], port: int) -> Iterator["subprocess.Popen[bytes]"]:
+def running(command: list[str], port: int) -> Iterator["subprocess.Popen[bytes]"]:
     with subprocess.Popen(command, stderr=subprocess.DEVNULL) as process:
         try:
             while process.poll() is None:
@@ -102,8 +131,8 @@ def _running(command: list[str], port: int) -> Iterator["subprocess.Popen[bytes]
             process.terminate()
 
 
-def _free_ports() -> list[int]:
-    probes = [socket.create_server(("127.0.0.1", 0)) for _ in range(3)]
+def free_ports(count: int) -> list[int]:
+    probes = [socket.create_server(("127.0.0.1", 0)) for _ in range(count)]
     ports = [probe.getsockname()[1] for probe in probes]
     for probe in probes:
         probe.close()
