@@ -133,14 +133,9 @@ def test_fifty_kills_lose_nothing(serve, pacs, background, tmp_path):
     service, wanted = serve(*arguments), {pydicom.dcmread(path).SOPInstanceUID for path in acknowledged}
 
     def reported():
-        series = [
-            one.CurrentRequestedProcedureEvidenceSequence[0].ReferencedSeriesSequence[0] for one in archive.reports()
-        ]
-        series += [
-            one.PertinentOtherEvidenceSequence[0].ReferencedSeriesSequence[0]
-            for one in archive.reports()
-            if "PertinentOtherEvidenceSequence" in one
-        ]
+        lists = ("CurrentRequestedProcedureEvidenceSequence", "PertinentOtherEvidenceSequence")
+        studies = [study for report in archive.reports() for name in lists for study in report.get(name, ())]
+        series = [one for study in studies for one in study.ReferencedSeriesSequence]
         return {image.ReferencedSOPInstanceUID for one in series for image in one.ReferencedSOPSequence}
 
     until(lambda: wanted <= reported() and not service.health()["unsent"], 120)
@@ -166,11 +161,11 @@ def test_sending_waits_for_the_pacs_under_the_same_uids_and_only_then_deletes(se
 
 
 def test_two_patients_under_one_series_uid_get_their_own_reports_and_one_slice_clears_nobody(serve, pacs, tmp_path):
-    archive, clear, ill = pacs(), whole_head(), whole_head(30)
+    archive = pacs()
     exams = {
-        "A": as_datasets(clear, PatientID="A", StudyInstanceUID="1.2.1"),
-        "B": as_datasets(ill, PatientID="B", StudyInstanceUID="1.2.2"),
-        "C": as_datasets(clear, PatientID="C", StudyInstanceUID="1.2.3")[16:17],
+        "A": as_datasets(whole_head(seed=1), PatientID="A", StudyInstanceUID="1.2.1"),
+        "B": as_datasets(whole_head(30, seed=2), PatientID="B", StudyInstanceUID="1.2.2"),
+        "C": as_datasets(whole_head(seed=3), PatientID="C", StudyInstanceUID="1.2.3")[16:17],
     }
     service = serve(*node(tmp_path / "spool", "--send-to", archive.address, quiet=2))
     service.store(*(write_datasets(tmp_path / name, datasets) for name, datasets in exams.items()))
@@ -202,7 +197,7 @@ def test_what_keeps_failing_is_set_aside_and_the_rest_goes_on(serve, pacs, tmp_p
     broken = mr_slice(stack(".")[0], StudyInstanceUID="1.2.4", SeriesInstanceUID="1.2.5", Rows=999)
     service.store(put(tmp_path / "broken.dcm", dicom_bytes(broken)), write_series(tmp_path / "refused", stack("T")))
     until(lambda: service.health()["set_aside"] == 2)
-    reasons = sorted(path.read_text() for path in spool.glob("failed/*/reason.txt"))
+    reasons = sorted((path.read_text() for path in spool.glob("failed/*/reason.txt")), key=str.lower)
     assert ("none of it can be read" in reasons[0], "status 0xc000" in reasons[1]) == (True, True)
     until(lambda: len(list(spool.glob("failed/*/*.dcm"))) == 2)
     assert len(list(spool.glob("failed/*/*/images/*"))) == 1

@@ -47,7 +47,11 @@ _NOT_READ = (
     ("GIPL", _CONVERT, r"\.gipl"),
     ("HDF5", _CONVERT, r"\.(h5|hdf5?)"),
     ("NumPy", "load it, and give it to predict_volume", r"\.np[yz]"),
-    ("a WebP, GIF, HEIF or AVIF picture", "convert it to PNG", r"\.(webp|gif|hei[cf]|avif)"),
+    (
+        "a WebP, HEIF or AVIF picture",
+        "convert it to PNG",
+        r"\.(webp|hei[cf]|avif)",
+    ),  # GIFs are the logos of disc viewers
     ("a JPEG 2000 or JPEG XL picture", "convert it to PNG", r"\.(jp2|j2[kc]|jxl)"),
     ("a tar, 7z or RAR archive", _UNPACK, r"\.(tar|tgz|7z|rar)"),
     ("a file of voxels without its header", "keep the .hdr, .mhd or .nhdr file beside it", r"\.(img|z?raw)"),

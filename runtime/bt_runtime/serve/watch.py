@@ -147,7 +147,7 @@ class Watcher:
         if kind == DICOM:
             return dicom_arrival(file, file.source)
         check_bytes("the file", size)
-        if kind not in PICTURES and (refusal := bids.why_not_anatomical(replace(file, named=False))):
+        if kind not in PICTURES and (refusal := bids.why_not_anatomical(file.name)):
             raise ScanError(refusal.reason)  # now, as the spool keeps no names
         if detached := pairs.data_file(file, kind):
             (joined,) = files_in_stream(file.source, io.BytesIO(_as_one_file(read_whole(file, kind, detached))))
