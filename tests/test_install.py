@@ -39,7 +39,7 @@ def from_git(folder):
 
 
 @pytest.mark.parametrize("source", [from_a_wheel, from_git])
-def test_a_plain_install(classifier, lean, tmp_path, source):
+def test_a_plain_install(shipped, lean, tmp_path, source):
     check(lean / "pip", "uninstall", "--yes", "bt-edge")
     check(lean / "pip", "install", "--no-compile", source(tmp_path / "source"))
     packages = {line.partition("==")[0].lower() for line in check(lean / "pip", "list", "--format=freeze").split()}
@@ -49,8 +49,9 @@ def test_a_plain_install(classifier, lean, tmp_path, source):
     for path, syntax in zip(sorted(write_series(tmp_path / "scan", stack(".TT.")).iterdir()), syntaxes, strict=True):
         compress(path, syntax)
     (result,) = json_lines(check(lean / "bt", "predict", "scan", "--format", "jsonl", cwd=tmp_path))
-    for one, pixels in zip(result["slices"], stack(".TT."), strict=True):
-        assert one["probabilities"] == pytest.approx(classifier.predict(pixels).probabilities, abs=0.02)
+    plain = shipped.predict(write_series(tmp_path / "plain", stack(".TT.")))
+    for one, expected in zip(result["slices"], plain.slices, strict=True):
+        assert one["probabilities"] == pytest.approx(expected.probabilities, abs=0.02)
     assert "images/s" in check(
         lean / "bt-bench", "--batch-sizes", 1, "--seconds", 0.01, "--data", ROOT / "docs", cwd=tmp_path
     )

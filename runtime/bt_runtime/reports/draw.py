@@ -72,12 +72,12 @@ def _add_outline(picture: NDArray[Any], result: Result, level: float, is_wanted:
     """Just outside the mask, so that it hides none of the lesion."""
     if is_wanted and result.tumour_map is not None:
         size, peak = len(picture), float(result.tumour_map.max())
-        least = min(255 * level, peak / 2) if result.is_tumour else 255 * level
+        least = peak / 2 if result.is_tumour and peak <= 255 * level else 255 * level
         inside = (cv2.resize(result.tumour_map, (size, size)) > least).view(np.uint8)
         reach = 2 * round(_OUTLINE_GAP_SHARE * size) + 1
         grown = cv2.dilate(inside, cv2.getStructuringElement(cv2.MORPH_ELLIPSE, (reach, reach)))
         contours, _ = cv2.findContours(grown, cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_SIMPLE)
-        cv2.drawContours(picture, contours, -1, _HEAT_BGR, 1, cv2.LINE_AA)
+        cv2.drawContours(picture, contours, -1, _HEAT_BGR, max(1, size // 256), cv2.LINE_AA)
 
 
 def _add_box(picture: NDArray[Any], lesion: Lesion, crop: Crop, stack: Stack, colour: tuple[int, ...]) -> None:

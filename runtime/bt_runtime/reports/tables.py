@@ -68,8 +68,9 @@ def findings(result: AnyResult) -> str:
         return ""
     words = [result.sequence] if result.sequence else []
     if result.lesions and (main := result.lesions[0]).volume_ml is not None:
-        count = f"the likeliest of {len(result.lesions)} lesions" if len(result.lesions) > 1 else "a lesion"
-        words.append(f"{count} of {main.volume_ml:.1f} ml and {main.diameter_mm:.0f} mm")
+        words.append(f"a lesion of {main.volume_ml:.1f} ml and {main.diameter_mm:.0f} mm")
+        if len(result.lesions) > 1:
+            words.append(f"the likeliest of {len(result.lesions)}")
     return ", ".join(words)
 
 

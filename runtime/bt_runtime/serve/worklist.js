@@ -32,8 +32,10 @@ function button(text, path, method) {
 
 function answer(result) {
   if (!result.label) return result.status;
-  const tumour = result.tumour_probability == null ? "" : `, tumour ${Math.round(100 * result.tumour_probability)} %`;
-  return `${result.label}${tumour}${result.status === "ok" ? "" : ", uncertain"}`;
+  const share = `${Math.round(100 * result.tumour_probability)} %`;
+  const words = [result.label === "tumor" ? `tumour ${share}` : result.label];
+  if (result.label !== "tumor" && result.tumour_probability != null) words.push(`(any tumour ${share})`);
+  return words.join(" ") + (result.status === "ok" ? "" : ", uncertain");
 }
 
 function size(exam) {
