@@ -57,6 +57,8 @@ class Driver:
     def _free(self, handle):
         del self.live[handle]
 
+    captured_part = slice(None)  # of the work, in the graphs that are captured from now on
+
     def _cuInit(self, flags):
         assert flags == 0
 
@@ -101,7 +103,7 @@ class Driver:
 
     def _cuStreamEndCapture(self, stream):
         self._thread.capturing = False
-        return self._new("graph", self.capturing.pop(stream))
+        return self._new("graph", self.capturing.pop(stream)[self.captured_part])
 
     def _cuGraphInstantiate(self, graph, flags):
         return self._new("launchable", self.live[graph][1])

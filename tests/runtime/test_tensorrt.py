@@ -84,6 +84,17 @@ def test_any_batch_from_any_thread(gpu, can_capture):
     assert ("cuGraphLaunch" in gpu.driver.calls) == can_capture
 
 
+@pytest.mark.parametrize(
+    "part", [np.s_[:0], np.s_[1:], np.s_[2:], np.s_[:-1]], ids=["none", "no input", "no run", "cut"]
+)
+def test_a_graph_that_does_less_than_the_run_never_gives_the_last_scans_answer(gpu, part):
+    classifier, cpu = Classifier("edge-fp32", "tensorrt", mode="latency"), Classifier("edge-fp32", "onnxruntime")
+    gpu.driver.captured_part = part  # the self-test has passed, at another size
+    for images in (IMAGES[:1], IMAGES[1:2], IMAGES[2:10], IMAGES[11:19]):
+        found = classifier.run(images)
+        assert all(found[name] == pytest.approx(values, abs=1e-3) for name, values in cpu.run(images).items())
+
+
 def test_a_warm_call_is_one_launch_and_everything_is_freed(gpu):
     classifier = Classifier(backend="tensorrt", mode="latency")
     assert classifier.info.precision == "fp16"

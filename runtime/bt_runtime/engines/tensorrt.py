@@ -20,6 +20,8 @@ from bt_runtime.model import INPUT, Model
 
 log = logging.getLogger(__name__)
 
+_TOLERANCE = 1e-3  # between two runs of the same kernels
+
 
 class _Lane:
     """A stream with its own buffers. One thread uses it at a time, and one lane's copies overlap another's compute."""
@@ -45,9 +47,7 @@ class _Lane:
         self._host[INPUT][:count] = images
         if size not in self._by_size:
             context = self._new_context(size)
-            self._enqueue(context, size)  # TensorRT finishes setting up on a first, ordinary run
-            self._gpu.call("cuStreamSynchronize", self._stream)
-            self._by_size[size] = context, self._gpu.capture(self._stream, lambda: self._enqueue(context, size))
+            self._by_size[size] = context, self._proven_graph(context, size)
         context, graph = self._by_size[size]
         if graph is None:
             self._enqueue(context, size)
@@ -60,6 +60,26 @@ class _Lane:
         self._by_size.clear()
         self._settings.clear()
         self._engine = None
+
+    def _proven_graph(self, context: Any, size: int) -> Any:
+        """None unless it repeats an ordinary run. One that did nothing would give each scan the last one's answer."""
+        self._enqueue(context, size)  # TensorRT also finishes setting up on this first run
+        self._gpu.call("cuStreamSynchronize", self._stream)
+        right = {name: array[:size].copy() for name, array in self._host.items()}
+        if (graph := self._gpu.capture(self._stream, lambda: self._enqueue(context, size))) is None:
+            return None
+
+        for name, array in self._host.items():  # so that nothing right is left in any buffer
+            array[:size] = ~right[name] if name == INPUT else np.nan
+            self._gpu.call("cuMemcpyHtoDAsync", self._device[name], array.ctypes.data, right[name].nbytes, self._stream)
+        self._gpu.call("cuStreamSynchronize", self._stream)
+        self._host[INPUT][:size] = right[INPUT]
+        self._gpu.call("cuGraphLaunch", graph, self._stream)
+        self._gpu.call("cuStreamSynchronize", self._stream)
+        if all(np.allclose(self._host[name][:size], right[name], _TOLERANCE, _TOLERANCE) for name in self._outputs):
+            return graph
+        log.warning("the captured CUDA graph for %d slices gives wrong answers, so they run without one", size)
+        return None
 
     def _new_context(self, size: int) -> Any:
         trt = self._trt

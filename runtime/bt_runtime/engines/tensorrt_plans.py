@@ -9,6 +9,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from bt_runtime import __version__
 from bt_runtime.errors import EngineError, UnavailableError, missing_extra
 from bt_runtime.model import INPUT, Model
 from bt_runtime.support import atomic_write
@@ -61,6 +62,8 @@ def build(trt: Any, model: Model, for_this_gpu: bool) -> bytes:
         raise EngineError(f"TensorRT can't parse {model.source}: {parser.get_error(0).desc()}")
     config = checked(trt, builder.create_builder_config(), "create a configuration")
     config.clear_flag(trt.BuilderFlag.TF32)  # it can flip a nearest neighbour or a tree's split
+    if is_rtx(trt):
+        config.set_flag(trt.BuilderFlag.REQUIRE_USER_ALLOCATION)  # or its runs can't be captured
     if for_this_gpu and is_rtx(trt):
         config.num_compute_capabilities = 1
         checked(trt, config.set_compute_capability(trt.ComputeCapability.CURRENT, 0), "target this GPU")
@@ -71,11 +74,11 @@ def build(trt: Any, model: Model, for_this_gpu: bool) -> bytes:
 
 
 class PlanCache:
-    """One file for each model, library version and GPU. A plan built without a GPU is filed under none."""
+    """One file for each model, GPU, and version of the library and of bt-edge. A plan built without a GPU is filed under none."""
 
     def __init__(self, trt: Any, model: Model, folder: Path | None) -> None:
         self._folder = folder or Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "bt-edge")
-        self._key = (model.checksum, trt.__name__, trt.__version__, MAX_BATCH)
+        self._key = (model.checksum, trt.__name__, trt.__version__, MAX_BATCH, __version__)
 
     def stored(self, gpu: str) -> Iterator[bytes]:
         """The plans that may suit, except damaged ones, which TensorRT could crash on."""
