@@ -3,12 +3,14 @@
 import csv
 import io
 import json
+from dataclasses import replace
 
 import nibabel
 import numpy as np
 import pytest
 
 from bt_runtime import BtError
+from bt_runtime.decision import judge_study
 from tests.helpers import as_datasets, encoded, head, json_lines, predict, put, save, whole_head, write_datasets
 
 CLEAR, ILL = whole_head(), whole_head(30)
@@ -59,6 +61,13 @@ def test_a_studys_answer(classifier, tmp_path, names, status, label, codes):
     assert (found["status"], found["label"], found["reason_codes"]) == (status, label, codes)
     assert (found["study_uid"], len(found["series"]), found["reason"] is None) == ("1.2.5", len(names), status == "ok")
     assert found["tumour_probability"] == found["series"][found["series_index"]]["tumour_probability"]
+
+
+@pytest.mark.parametrize(("probability", "codes"), [(0.1, ()), (0.4, ("tumour_evidence",))])
+def test_a_series_that_leans_toward_a_tumour_keeps_another_from_clearing(classifier, tmp_path, probability, codes):
+    t1, flair = classifier.predict_many(exam(tmp_path, "clear t1", "clear"))
+    found = judge_study([replace(t1, tumour_probability=probability), flair])
+    assert (found.label, found.reason_codes, found.status == "ok") == ("notumor", codes, not codes)
 
 
 def test_a_picture_or_an_array_keeps_its_answer_but_clears_no_study(classifier, tmp_path):

@@ -8,6 +8,9 @@ from itertools import groupby
 from bt_runtime.decision.results import ANY_TUMOUR, Result, StudyResult
 from bt_runtime.reasons import SINGLE_SLICE, Reason, ReasonCode
 
+# Some tumours show in one sequence alone, so a series with this probability of one keeps the others from clearing.
+_SUSPECT = 0.3
+
 
 def judge_studies(results: Iterable[Result]) -> Iterator[StudyResult]:
     """For the results of what `find_series` gives with `as_one`. A series of no known study is a study by itself."""
@@ -71,10 +74,14 @@ def _against_clearing(leading: Result, series: Sequence[Result]) -> Iterator[Rea
         yield SINGLE_SLICE
     if unread := [one for one in others if one.has_error or ReasonCode.INCOMPLETE in one.reason_codes]:
         yield Reason(ReasonCode.INCOMPLETE, f"the study is incomplete: not all of {unread[0].source} could be read")
-    if suspect := [one for one in others if ReasonCode.TUMOUR_EVIDENCE in one.reason_codes]:
-        yield Reason(ReasonCode.TUMOUR_EVIDENCE, f"some slices of {suspect[0].source} show a tumour")
+    if suspect := [one for one in others if _is_suspect(one)]:
+        yield Reason(ReasonCode.TUMOUR_EVIDENCE, f"{suspect[0].source} may show a tumour")
     if different := [one for one in others if one.label not in (None, leading.label)]:  # without a background class
         yield Reason(ReasonCode.SERIES_DISAGREE, f"{different[0].source} is labelled {different[0].label}")
+
+
+def _is_suspect(one: Result) -> bool:
+    return ReasonCode.TUMOUR_EVIDENCE in one.reason_codes or (one.tumour_probability or 0) >= _SUSPECT
 
 
 def _common_source(series: Sequence[Result]) -> str:
