@@ -139,12 +139,13 @@ def test_a_type_without_validation_series_is_never_sure():
 
 
 def test_a_sequence_clears_only_where_validation_shows_that_it_can():
-    def thresholds(lesions, clear):
+    def thresholds(lesions, clear, **aims):
         cases = [(LESION, value) for value in lesions] + [(CLEAR, value) for value in clear]
         scored = [Scored(str(n), "t1", np.array(a), np.array([p, 1 - p])) for n, (a, p) in enumerate(cases)]
-        return series_thresholds(scored, 1, Series(), is_typed=False)
+        return series_thresholds(scored, 1, Series(**aims), is_typed=False)
 
     assert thresholds([0.95] * 12, [0.02] * 5).background_confidence == 0.8
+    assert thresholds([0.95] * 12, [0.02] * 5, may_clear=["flair"]).background_confidence is None
     assert thresholds([0.95] * 4, [0.02] * 5).background_confidence is None
     assert thresholds([0.95] * 10 + [0.2] * 2, [0.02] * 5).background_confidence is None
     assert thresholds([0.95] * 40 + [0.15], [0.02] * 5).background_confidence > 0.85

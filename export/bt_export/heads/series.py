@@ -49,7 +49,8 @@ def series_thresholds(scored: Sequence[Scored], background: int, aims: Series, i
     background_confidence = _beyond(missed)
     patients = len({one.group for one in with_lesion})
     is_sensitive = patients >= aims.least_patients and (missed < 0.5).mean() >= aims.found_lesions
-    can_clear = is_sensitive and (clear >= background_confidence).any()
+    may_clear = all(one.sequence in aims.may_clear for one in scored)
+    can_clear = may_clear and is_sensitive and (clear >= background_confidence).any()
     type_confidence = _type_confidence(with_lesion) if is_typed else None
     return SeriesThresholds(confidence, background_confidence if can_clear else None, type_confidence)
 

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, TypeVar, get_args
 
 from pydantic import (
     BaseModel,
@@ -27,7 +27,8 @@ else:
 
 _FOLDER = Path(__file__).parent
 EXPORT_TABLES = ("features", "head", "abstaining", "series")  # these change no weights
-SEQUENCES = ("t1", "t1c", "t2", "flair")
+SequenceName = Literal["t1", "t1c", "t2", "flair"]
+SEQUENCES: tuple[str, ...] = get_args(SequenceName)
 
 
 def _with_commas(value: object) -> object:
@@ -48,7 +49,7 @@ class Labels(_Table):
     background: str = "notumor"
     any_lesion: str = "tumor"
     rejected: str = "rejected"
-    typed_sequence: Literal["", "t1", "t1c", "t2", "flair"] = ""  # of slices with a type and a box, if not given
+    typed_sequence: Literal["", SequenceName] = ""  # of slices with a type and a box, if not given
     aliases: dict[str, str] = {
         "yes": "tumor",
         "no": "notumor",
@@ -178,6 +179,7 @@ class Series(_Table):
     min_extent_mm: NonNegativeFloat = 3.0
     # The rest is for a model with a series head.
     mask_level: Annotated[float, Field(gt=0, lt=1)] = 0.5
+    may_clear: Many[SequenceName] = get_args(SequenceName)
     least_patients: PositiveInt = 10
     found_lesions: Share = 0.95
 
