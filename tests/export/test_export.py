@@ -1,4 +1,5 @@
 import sys
+from itertools import islice
 
 import numpy as np
 import onnx
@@ -152,3 +153,10 @@ def test_thresholds_meet_their_aims():
     assert found.confidence == pytest.approx(0.803, abs=0.004)
     assert found.background_confidence == pytest.approx(0.903, abs=0.004)
     assert choose_thresholds(probabilities, np.ones(200), allowed, None, Abstaining(min_ok_share=1)).confidence <= 0.8
+
+
+def test_other_ranges_are_tried_before_any_layer_stays_in_float():
+    images = np.arange(200, dtype=np.uint8)[:, None, None]
+    attempts = list(islice(gate._attempts(onnx.ModelProto(), "int8", images), 9))
+    assert [in_float for _, in_float in attempts] == [()] * 9
+    assert len({drawn.tobytes() for drawn, _ in attempts}) == 9

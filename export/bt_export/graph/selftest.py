@@ -26,15 +26,18 @@ def self_tested(graph: onnx.ModelProto, info: ModelInfo) -> Model:
     return model
 
 
-def phantoms(info: ModelInfo, count: int) -> NDArray[np.uint8]:
-    """Generated heads, as the graph's input."""
-    fitted = (fit(head_phantom(seed, lesion=seed % 2 == 0), info.input_size) for seed in range(count))
+def phantoms(info: ModelInfo, count: int, all_with_lesion: bool = False) -> NDArray[np.uint8]:
+    """Generated heads, as the graph's input. Every other one has a lesion, or all."""
+    heads = (head_phantom(seed, lesion=all_with_lesion or seed % 2 == 0) for seed in range(count))
+    fitted = (fit(head, info.input_size) for head in heads)
     return np.array([filtered(one[0], info.filters, info.input_height) for one in fitted if one])
 
 
 def _self_test(graph: onnx.ModelProto, info: ModelInfo) -> SelfTest:
     # Generated, so that no training image travels in the model.
-    images = phantoms(info, _SELF_TEST_IMAGES)
+    # The mask kind pools its features under the mask. Where that is empty, rounding alone decides where they come from.
+    is_masked = info.provenance.get("recipe", {}).get("network", {}).get("kind") == "mask"
+    images = phantoms(info, _SELF_TEST_IMAGES, all_with_lesion=is_masked)
     exact = run_exactly(graph, images)
     packed = [base64.b64encode(cv2.imencode(".png", image)[1].tobytes()).decode() for image in images]
     step = exact[FEATURES].shape[1] // _SELF_TEST_FEATURES | 1  # odd, so as not to follow the rows of a flattened map

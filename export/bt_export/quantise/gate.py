@@ -23,6 +23,7 @@ log = logging.getLogger(__name__)
 
 MAX_ACCURACY_LOSS, MAX_RECALL_LOSS = 0.005, 0.01
 _PROBE_IMAGES = 32
+_REDRAWS, _REDRAWN_IMAGES = 8, 128
 
 
 class Evidence(NamedTuple):
@@ -50,8 +51,8 @@ def lower_precision(
     if not precision.convolutions(body):
         raise ExportError(f"the backbone has no convolutions, and {info.precision} changes nothing else; use fp32")
     width = body.graph.output[0].type.tensor_type.shape.dim[1].dim_value
-    for in_float in _float_layers(body, info.precision, evidence.calibration):
-        lowered = precision.convert(body, info.precision, evidence.calibration, in_float)
+    for attempt, (images, in_float) in enumerate(_attempts(body, info.precision, evidence.calibration), 1):
+        lowered = precision.convert(body, info.precision, images, in_float)
         heads = {"as fitted": head} | ({"refitted": refit(lowered)} if refit else {})
         found = {
             name: {
@@ -69,7 +70,7 @@ def lower_precision(
             faults[best] = evidence.series_faults(graph)
         if not faults[best]:
             record = {"fp32": reference, "engines": found[best], "layers_in_float": list(in_float), "head": best}
-            return Passed(lowered, heads[best], record | {"accuracy_by_head": accuracy})
+            return Passed(lowered, heads[best], record | {"accuracy_by_head": accuracy, "attempts": attempt})
         log.info("%s with %d layers in float: %s", info.precision, len(in_float), "; ".join(faults[best]))
     raise ExportError(
         f"{info.precision} is refused, even with {len(in_float)} layers in float: {'; '.join(faults[best])}; "
@@ -97,9 +98,21 @@ def _self_test_faults(graph: onnx.ModelProto, info: ModelInfo) -> list[str]:
     return []
 
 
+def _attempts(
+    body: onnx.ModelProto, wanted: str, images: NDArray[np.uint8]
+) -> Iterator[tuple[NDArray[np.uint8], Collection[str]]]:
+    """Calibration images, and the layers to leave in float. Other ranges cost no speed, so they are tried first."""
+    yield images, ()
+    if wanted.startswith("int8") and len(images) > _REDRAWN_IMAGES:
+        rng = np.random.default_rng(0)
+        for _ in range(_REDRAWS):
+            yield rng.permutation(images)[:_REDRAWN_IMAGES], ()
+    for in_float in _float_layers(body, wanted, images):
+        yield images, in_float
+
+
 def _float_layers(body: onnx.ModelProto, wanted: str, images: NDArray[np.uint8]) -> Iterator[Collection[str]]:
-    """None at first; then twice as many each time, up to half, by the harm that each does alone."""
-    yield ()
+    """One at first; then twice as many each time, up to half, by the harm that each does alone."""
     layers, probe = precision.convolutions(body), images[:_PROBE_IMAGES]
     exact = run_exactly(body, probe)[FEATURES]
     harm = {}
