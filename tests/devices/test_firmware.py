@@ -73,9 +73,14 @@ def test_the_c_program_gives_pythons_answers(program, frames, tmp_path, model, t
     )
     assert np.mean([row[0] == result.status for row, result in zip(rows, results, strict=True)]) > 1 - tolerance
     assert rows[-2:] == [["rejected"]] * 2
-    for (_, label, *probabilities), result in zip(rows[:-2], results, strict=False):
+    classifier = Classifier(model)
+    for (_, label, *probabilities), result, frame in zip(rows[:-2], results, frames, strict=False):
         assert list(map(float, probabilities)) == pytest.approx(list(result.probabilities.values()), abs=tolerance)
-        assert label == result.label or result.status == "uncertain"
+        if label != result.label and result.status != "uncertain":
+            # A type is named in one sequence only, so a tie of two sequences can give or take it.
+            sequences = classifier.run(fit(frame, classifier.info.input_size)[0][None])["sequence_probabilities"][0]
+            assert np.ptp(np.sort(sequences)[-2:]) < tolerance
+            assert {label, result.label} == {"tumor", max(result.probabilities, key=result.probabilities.get)}
 
     short = subprocess.run(
         [program, tmp_path / "m.onnx", put(tmp_path / "short", b"12")], capture_output=True, text=True
