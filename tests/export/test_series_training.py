@@ -29,9 +29,10 @@ from bt_export.training.run import Plan, Run, load_state
 from bt_export.training.trainer import train
 from bt_export.training.weights import load_weights, write_weights
 from bt_runtime import Classifier
+from bt_runtime.fit import fit
 from bt_runtime.model import SeriesHead
 from tests.export.toys import TINY, toy, toy_head, write_classes, write_heads, write_nifti
-from tests.helpers import put
+from tests.helpers import head, put
 
 SIDES = (64, 80)
 LESION, CLEAR = [True, False], [False, True]
@@ -258,3 +259,12 @@ def test_an_unfinished_run_of_the_last_release_resumes_and_exports(tmp_path):
     model = Classifier(folder / "model.onnx")
     assert model.run(np.zeros((1, 64, 64), np.uint8))["tumour_map"].shape == (1, 8, 8)
     assert (model.info.preparation, model.info.series_part) == ("slice", None)
+
+
+def test_the_shipped_weights_are_those_of_the_shipped_model():
+    shipped, network = Classifier("edge-fp32", "onnxruntime"), new_network(load_recipe("edge"), 4, 2, False)
+    load_weights(network, shipped.info.classes, "edge")
+    images = fit(head(), shipped.info.input_size)[0][None]
+    found = network.tumour_map(network.eval()(torch.from_numpy(images))).detach().numpy()
+    assert found.max() > 0.5
+    assert found == pytest.approx(shipped.run(images)["tumour_map"], abs=0.02)
