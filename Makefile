@@ -11,8 +11,9 @@ demo: $(LEAN)/installed
 	@echo
 	@$(LEAN)/bin/bt-bench --batch-sizes 1,8 --seconds 0.5
 
+# Two workers share the cores, so idle threads must sleep rather than spin.
 test: $(FULL)/installed
-	$(FULL)/bin/pytest
+	OMP_WAIT_POLICY=PASSIVE $(FULL)/bin/pytest --numprocesses 2 --dist loadfile
 
 lint: $(FULL)/installed
 	$(FULL)/bin/ruff check .
