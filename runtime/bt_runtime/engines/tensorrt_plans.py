@@ -74,7 +74,7 @@ def build(trt: Any, model: Model, for_this_gpu: bool) -> bytes:
 
 
 class PlanCache:
-    """One file for each model, GPU, and version of the library and of bt-edge. A plan built without a GPU is filed under none."""
+    """One file for each model, GPU (or none), and version of the library and of bt-edge."""
 
     def __init__(self, trt: Any, model: Model, folder: Path | None) -> None:
         self._folder = folder or Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "bt-edge")
