@@ -6,6 +6,7 @@ runtime's public names. Only the listeners are left out.
 
 import argparse
 import json
+import os
 import shutil
 import statistics
 import tempfile
@@ -40,6 +41,7 @@ def main() -> None:
     parser.add_argument("--exams", type=int, default=5000)
     parser.add_argument("--keep-days", type=float, default=7, help="shorter than the month, to show the level state")
     options = parser.parse_args()
+    os.environ["TCP_NODELAY"] = "1"  # or storescp takes 40 ms to acknowledge each file
     with tempfile.TemporaryDirectory() as name:
         scratch, (port,), now = Path(name), free_ports(1), [time.time()]
         peer = Peer("PACS", "127.0.0.1", port)

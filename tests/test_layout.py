@@ -2,6 +2,7 @@ import ast
 import inspect
 import sys
 from importlib import import_module
+from typing import get_origin
 
 import pytest
 
@@ -52,6 +53,7 @@ def test_every_public_class_and_function_is_documented(name):
     module = import_module(name)
     own = [key for key, value in vars(module).items() if getattr(value, "__module__", None) == name and key[0] != "_"]
     values = [getattr(module, key) for key in getattr(module, "__all__", own)]
+    values = [one for one in values if not get_origin(one)]  # Python 3.10 takes a type alias for a class
     sources = [inspect.getsource(one) for one in values if inspect.isfunction(one) or inspect.isclass(one)]
     definitions = [ast.parse(source).body[0] for source in sources]
     assert definitions

@@ -29,8 +29,8 @@ def page(browser):
     page, troubles = browser.new_page(viewport={"width": 360, "height": 740}), []
     local = ("http://127.0.0.1:", "blob:", "data:", "file:")
     page.on("request", lambda request: request.url.startswith(local) or troubles.append(request.url))
-    page.on("pageerror", troubles.append)
-    page.on("dialog", troubles.append)
+    page.on("pageerror", lambda error: troubles.append(error))
+    page.on("dialog", lambda event: troubles.append(event))
     yield page
     page.close()
     assert troubles == []
