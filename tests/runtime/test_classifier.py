@@ -83,11 +83,11 @@ def new():
 classifier = new()
 expected = answers(classifier)
 uses = [lambda: answers(classifier), lambda: answers(new()), lambda: classifier.close() or expected, lambda: expected]
-for work in uses:
+for number, work in enumerate(uses):
     if (child := os.fork()) == 0:
         signal.alarm(30)
         sys.exit(work() != expected)
-    assert os.waitpid(child, 0)[1] == 0
+    assert (status := os.waitpid(child, 0)[1]) == 0, f"use {number} ended with {os.waitstatus_to_exitcode(status)}"
 assert answers(classifier) == expected
 """
 
