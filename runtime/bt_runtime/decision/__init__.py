@@ -1,5 +1,6 @@
 """From the model's outputs to answers: for a slice, a series and a study, with their lesions."""
 
+from bt_runtime.decision import coverage, lesions, runs, series
 from bt_runtime.decision.answers import Answer, answer, least_for_type, slice_thresholds
 from bt_runtime.decision.results import (
     ANY_TUMOUR,
@@ -24,8 +25,12 @@ __all__ = [
     "Status",
     "StudyResult",
     "answer",
+    "coverage",
     "judge_studies",
     "judge_study",
     "least_for_type",
+    "lesions",
+    "runs",
+    "series",
     "slice_thresholds",
 ]

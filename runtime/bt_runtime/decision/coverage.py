@@ -14,18 +14,18 @@ from bt_runtime.preprocess.window import SURVEY_SIDE
 from bt_runtime.reasons import Reason, ReasonCode
 from bt_runtime.scans.geometry import usual_step_mm
 
-_LEAST_EXTENT_MM = 98
-_MOST_STEP_MM = 8.3
+LEAST_EXTENT_MM = 98
+MOST_STEP_MM = 8.3
 # Below the top of the head: down to where a series must reach, and where the lowest brain can be.
-_SKULL_BASE_MM, _LOWEST_BRAIN_MM = 126, 150
-_CAP_MM = 45  # times the share of its widest section that a head's top slice has: about what is missing above it
+SKULL_BASE_MM, LOWEST_BRAIN_MM = 126, 150
+CAP_MM = 45  # times the share of its widest section that a head's top slice has: about what is missing above it
 # Shares of the head's widest section in the same plane:
-_MOST_AT_END, _MOST_AT_NARROW_BOTTOM = 0.5, 0.3  # half is reached about 20 mm under the skin
-_SURELY_BRAIN, _EDGE = 0.45, 0.02
-_END_MM = 4  # an end is as wide as its widest section this near to it, since a cut can fall within a slab
-_SKULL_MM = 16  # this near to the skin, scalp and bone make neighbouring sections differ
-_DARKEST_BRAIN = 0.25  # of the window. Sections are compared up to this level, or bright fat would decide
-_LEAST_CORRELATION = 0.4  # of neighbouring sections; noise and blanks have none
+MOST_AT_END, MOST_AT_NARROW_BOTTOM = 0.5, 0.3  # half is reached about 20 mm under the skin
+SURELY_BRAIN, EDGE = 0.45, 0.02
+END_MM = 4  # an end is as wide as its widest section this near to it, since a cut can fall within a slab
+SKULL_MM = 16  # this near to the skin, scalp and bone make neighbouring sections differ
+DARKEST_BRAIN = 0.25  # of the window. Sections are compared up to this level, or bright fat would decide
+LEAST_CORRELATION = 0.4  # of neighbouring sections; noise and blanks have none
 
 
 class _Head(NamedTuple):
@@ -45,9 +45,9 @@ def why_not_whole(slabs: Slabs, is_judged: NDArray[np.bool_]) -> list[Reason]:
     if not (stack.positions_mm and stack.pixel_mm and step_mm):
         return [Reason(ReasonCode.UNKNOWN_EXTENT, "its spacing is unknown, so it may not show the whole brain")]
     extent_mm = np.ptp(np.array(stack.positions_mm)[is_judged]) + step_mm
-    if extent_mm < _LEAST_EXTENT_MM or slabs.crop is None:
+    if extent_mm < LEAST_EXTENT_MM or slabs.crop is None:
         return [Reason(ReasonCode.SHORT_EXTENT, f"it shows {extent_mm:.0f} mm of brain; clearing needs about 100")]
-    if step_mm > _MOST_STEP_MM:
+    if step_mm > MOST_STEP_MM:
         return [Reason(ReasonCode.UNSEEN_STRETCH, f"its slices are {step_mm:.3g} mm apart, enough to hide a tumour")]
 
     head = _upright_head(slabs)
@@ -66,7 +66,7 @@ def _upright_head(slabs: Slabs) -> _Head:
     row_mm, column_mm = (stack.pixel_mm * side / SURVEY_SIDE for side in (rows * stack.view.aspect, columns))
     height, depth, width = ("top", "bottom"), ("front", "back"), ("right", "left")
     black, white = slabs.window
-    points = slabs.points.clip(black, black + _DARKEST_BRAIN * (white - black))
+    points = slabs.points.clip(black, black + DARKEST_BRAIN * (white - black))
     if stack.plane == "axial":
         spacing_mm = slabs.step_mm, row_mm, column_mm
         return _Head(points[::-1], slabs.tissue[::-1], spacing_mm, (height, depth, width), 0)
@@ -78,11 +78,11 @@ def _upright_head(slabs: Slabs) -> _Head:
 def _heights(head: _Head, depth_mm: float) -> slice:
     """The sections from the top of the head to this far below it."""
     areas = head.tissue.sum(axis=(1, 2))
-    top = int(np.argmax(areas > _EDGE * areas.max()))
+    top = int(np.argmax(areas > EDGE * areas.max()))
     return slice(top, top + round(depth_mm / head.spacing_mm[0]))
 
 
-def _shares(head: _Head, axis: int, depth_mm: float = _LOWEST_BRAIN_MM) -> NDArray[Any]:
+def _shares(head: _Head, axis: int, depth_mm: float = LOWEST_BRAIN_MM) -> NDArray[Any]:
     """Each section's area across an axis, as a share of the widest. The neck and the shoulders are left out."""
     heights = _heights(head, depth_mm)
     areas = head.tissue[heights].sum(axis=tuple(other for other in range(3) if other != axis))
@@ -100,25 +100,25 @@ def _inner(shares: NDArray[Any], least: float) -> slice:
 def _cut_ends(head: _Head) -> Iterator[str]:
     for axis, (first_end, last_end) in enumerate(head.ends):
         shares = _shares(head, axis)
-        shares = shares[_inner(shares, _EDGE)]
-        near = max(1, round(_END_MM / head.spacing_mm[axis]))
+        shares = shares[_inner(shares, EDGE)]
+        near = max(1, round(END_MM / head.spacing_mm[axis]))
         first, last = shares[:near].max(initial=0), shares[-near:].max(initial=0)
-        if first > _MOST_AT_END:
+        if first > MOST_AT_END:
             yield first_end
         if axis:
-            is_cut = last > _MOST_AT_END
+            is_cut = last > MOST_AT_END
         else:  # a head doesn't narrow at the bottom, unless its skull was stripped
-            reach_mm = _CAP_MM * min(first, _MOST_AT_END) + len(shares) * head.spacing_mm[0]
-            is_cut = last > _MOST_AT_NARROW_BOTTOM and reach_mm < _SKULL_BASE_MM
+            reach_mm = CAP_MM * min(first, MOST_AT_END) + len(shares) * head.spacing_mm[0]
+            is_cut = last > MOST_AT_NARROW_BOTTOM and reach_mm < SKULL_BASE_MM
         if is_cut:
             yield last_end
 
 
 def _has_break(head: _Head, axis: int) -> bool:
     """Whether any two neighbouring sections through the brain have nothing in common."""
-    points = head.points if axis == 0 else head.points[_heights(head, _LOWEST_BRAIN_MM)]
+    points = head.points if axis == 0 else head.points[_heights(head, LOWEST_BRAIN_MM)]
     shares = _shares(head, axis)
-    brain, whole, skull = _inner(shares, _SURELY_BRAIN), _inner(shares, _EDGE), round(_SKULL_MM / head.spacing_mm[axis])
+    brain, whole, skull = _inner(shares, SURELY_BRAIN), _inner(shares, EDGE), round(SKULL_MM / head.spacing_mm[axis])
     start, stop = max(brain.start, whole.start + skull), min(brain.stop, whole.stop - (skull if axis else 0))
     sections = np.moveaxis(points, axis, 0)[start : max(start, stop), :, ::2]
     if len(sections) < 2:
@@ -127,11 +127,11 @@ def _has_break(head: _Head, axis: int) -> bool:
     values -= values.mean(axis=1, keepdims=True)
     lengths = np.sqrt(np.einsum("ij,ij->i", values, values))
     products = np.einsum("ij,ij->i", values[1:], values[:-1])
-    return bool((products <= _LEAST_CORRELATION * lengths[1:] * lengths[:-1]).any())
+    return bool((products <= LEAST_CORRELATION * lengths[1:] * lengths[:-1]).any())
 
 
 def _has_unjudged(head: _Head, slabs: Slabs, is_judged: NDArray[np.bool_]) -> bool:
     """Whether the model declined most of any slab that surely holds brain."""
     members = slabs.members[::-1] if head.slab_axis == 0 else slabs.members
-    inner = members[_inner(_shares(head, head.slab_axis, _SKULL_BASE_MM), _SURELY_BRAIN)]
+    inner = members[_inner(_shares(head, head.slab_axis, SKULL_BASE_MM), SURELY_BRAIN)]
     return any(2 * is_judged[slab.start : slab.stop].sum() <= len(slab) for slab in inner)

@@ -12,9 +12,10 @@ from bt_runtime.decision.results import MeasuredLesion
 from bt_runtime.preprocess import Crop, Prepared
 from bt_runtime.scans.geometry import usual_step_mm
 
-_MEASURING_SIDE = 160
-_CORE_ML = 0.5  # a lesion's probability is the mean of this much of its surest part, so specks rank low
-_CORE_CELLS = 4  # the same where the spacing is unknown
+MEASURING_SIDE = 160
+CORE_ML = 0.5  # a lesion's probability is the mean of this much of its surest part, so specks rank low
+CORE_CELLS = 4  # the same where the spacing is unknown
+CLEAR_PEAK = 1.2  # times the level: maps that stay below this are outlined at half of their peak
 
 
 class Outline(NamedTuple):
@@ -36,13 +37,13 @@ class _Piece(NamedTuple):
 def outline_of(maps: NDArray[np.float32], level: float, crop: Crop) -> Outline:
     """For a scan that was found to hold a tumour. If its maps stay low, their strongest place still stands for it."""
     peak = float(maps.max())
-    return Outline(maps, level if peak > 1.2 * level else max(peak / 2, 1e-6), crop)
+    return Outline(maps, level if peak > CLEAR_PEAK * level else max(peak / 2, 1e-6), crop)
 
 
 def measure(outline: Outline, prepared: Prepared) -> tuple[MeasuredLesion, ...]:
     """The most likely first."""
     is_measured = prepared.slabs is not None and prepared.stack.pixel_mm is not None
-    side = _MEASURING_SIDE if is_measured else outline.maps.shape[-1]
+    side = MEASURING_SIDE if is_measured else outline.maps.shape[-1]
     lesions = [
         (_measured if is_measured else _unmeasured)(pieces, prepared, outline.crop)
         for pieces in _connected(outline, side)
@@ -98,13 +99,13 @@ def _connected(outline: Outline, side: int) -> list[list[_Piece]]:
 
 def _unmeasured(pieces: list[_Piece], prepared: Prepared, _crop: Crop) -> MeasuredLesion:
     slice_index = _key_slice(pieces, prepared) if prepared.slabs else None
-    return MeasuredLesion(_probability(pieces, _CORE_CELLS), None, None, None, slice_index)
+    return MeasuredLesion(_probability(pieces, CORE_CELLS), None, None, None, slice_index)
 
 
 def _measured(pieces: list[_Piece], prepared: Prepared, crop: Crop) -> MeasuredLesion:
     assert prepared.slabs
     parts, step_mm = prepared.parts, usual_step_mm(prepared.stack.positions_mm) or 0
-    pixel_mm = prepared.slabs.crop_mm / _MEASURING_SIDE
+    pixel_mm = prepared.slabs.crop_mm / MEASURING_SIDE
     slice_pixel_ml = pixel_mm**2 * step_mm / 1000
     volumes_ml, centres_mm, corners_mm = [], [], []
     for piece in pieces:
@@ -120,7 +121,7 @@ def _measured(pieces: list[_Piece], prepared: Prepared, crop: Crop) -> MeasuredL
     # The corners are the centres of pixels, which reach half a pixel further.
     diameter_mm = np.sqrt((squares[:, None] + squares - 2 * hull @ hull.T).max().clip(0)) + pixel_mm
     return MeasuredLesion(
-        probability=_probability(pieces, round(_CORE_ML / (slice_pixel_ml * len(parts[0])))),
+        probability=_probability(pieces, round(CORE_ML / (slice_pixel_ml * len(parts[0])))),
         volume_ml=round(sum(volumes_ml), 3),
         diameter_mm=round(float(diameter_mm), 1),
         centre_mm=tuple(np.average(centres_mm, axis=0, weights=volumes_ml).round(1).tolist()),
@@ -132,7 +133,7 @@ def _in_patient(points: NDArray[Any], members: range, prepared: Prepared, crop: 
     """Pixels (x, y) of a slab's measuring grid, in millimetres of the patient frame."""
     volume, stack = prepared.volume, prepared.stack
     assert volume.affine is not None
-    x, y = ((points + 0.5) / _MEASURING_SIDE * (crop.width, crop.height) + (crop.left, crop.top)).T
+    x, y = ((points + 0.5) / MEASURING_SIDE * (crop.width, crop.height) + (crop.left, crop.top)).T
     voxels = np.column_stack(np.broadcast_arrays(*stack.voxel((members.start + members.stop - 1) / 2, x, y)))
     if (places := volume.places()) is not None:
         voxels[:, 2] = np.interp(voxels[:, 2], np.arange(len(places)), places)

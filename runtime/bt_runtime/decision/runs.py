@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from bt_runtime.model import SeriesRule
 
-_MOST_APART_MM = 15.2
+MOST_APART_MM = 15.2
 
 
 class Run(NamedTuple):
@@ -20,7 +20,7 @@ def strongest_run(tumour: NDArray[Any], positions_mm: NDArray[Any], step_mm: flo
     """From the slices' tumour probabilities. A slice is outvoted only by slices that are there, and near it."""
     needed = max(rule.min_slices, math.ceil(round(rule.min_extent_mm / step_mm, 2)))
     # A lesion may skip every other slice. A rule that asks for a longer run gets that length.
-    reach_mm = min((2 * needed - 1.5) * step_mm, max(_MOST_APART_MM, (needed - 0.5) * step_mm * (needed > 2)))
+    reach_mm = min((2 * needed - 1.5) * step_mm, max(MOST_APART_MM, (needed - 0.5) * step_mm * (needed > 2)))
     starts = np.searchsorted(positions_mm, positions_mm - reach_mm)
     stops = np.searchsorted(positions_mm, positions_mm + reach_mm, "right")
     strengths = np.zeros(len(tumour))

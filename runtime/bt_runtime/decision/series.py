@@ -25,10 +25,10 @@ from bt_runtime.reasons import Reason, ReasonCode
 from bt_runtime.scans import Refusal
 from bt_runtime.scans.geometry import GAP_STEPS, usual_step_mm
 
-_LEAST_BRAIN_SHARE, _SURE_BRAIN_SHARE = 0.2, 0.4  # of the parts that are not blank
+LEAST_BRAIN_SHARE, SURE_BRAIN_SHARE = 0.2, 0.4  # of the parts that are not blank
 # Evidence that no series decision may clear: a run of slices, or one alone, with this probability of a tumour.
-_STRONG_RUN, _STRONG_SLICE = 0.75, 0.95
-_ANY_TWO = SeriesRule(min_slices=2, min_extent_mm=0)
+STRONG_RUN, _STRONG_SLICE = 0.75, 0.95
+ANY_TWO = SeriesRule(min_slices=2, min_extent_mm=0)
 _NOT_FITTED = Reason(ReasonCode.NOT_FITTED_ON_SERIES, "this model's decision was never fitted on whole series")
 _SEQUENCE_NAMES = {"t1": "a plain T1", "t1c": "a T1 with contrast", "t2": "a T2", "flair": "a FLAIR"}
 
@@ -64,9 +64,9 @@ def judge_series(
     doubts = [Reason(ReasonCode.INCOMPLETE, f"the series is incomplete: {one}") for one in (*missing, *_gaps(prepared))]
     brain_share = len(judged.parts) / len(seen)
     little_brain = f"only {brain_share:.0%} of it looks like brain MR"
-    if head and brain_share < _LEAST_BRAIN_SHARE:
+    if head and brain_share < LEAST_BRAIN_SHARE:
         return Verdict(refused(Refusal(ReasonCode.NOT_BRAIN, little_brain)))
-    if brain_share < _SURE_BRAIN_SHARE:
+    if brain_share < SURE_BRAIN_SHARE:
         doubts.append(Reason(ReasonCode.LITTLE_BRAIN, little_brain))
 
     sequence = None
@@ -74,15 +74,12 @@ def judge_series(
         sequence = info.sequences[outputs[SEQUENCE_PROBABILITIES][judged.parts].mean(axis=0).argmax()]
     if head and info.series_part and sequence:
         probabilities, key_part = _by_head(head, prepared, judged, outputs), None
-        needed = info.series_part.thresholds[sequence]
     else:
         probabilities, key_part = _by_rule(info, judged, outputs[PROBABILITIES][judged.parts])
-        # A slice needs extra confidence to be cleared. A series doesn't, as a lesion has several chances to show.
-        of_slice = slice_thresholds(info, sequence)
-        needed = SeriesThresholds(of_slice.confidence, of_slice.confidence, of_slice.type_confidence)
     if not np.isfinite(probabilities).all():
         return Verdict(NOT_FINITE)
 
+    needed = series_thresholds(info, sequence)
     found = decided(info, probabilities, needed)
     if found.label == info.background:
         doubts += _against_clearing(info, prepared, judged)
@@ -93,6 +90,20 @@ def judge_series(
     if key_part is None:
         key_part = int(judged.parts[judged.tumour.argmax()])
     return Verdict(found.doubted(doubts), sequence, key_part if found.is_tumour else None)
+
+
+def series_thresholds(info: ModelInfo, sequence: str | None) -> SeriesThresholds:
+    """What a series of this sequence must reach."""
+    if info.series_part and sequence:
+        return info.series_part.thresholds[sequence]
+    # A slice needs extra confidence to be cleared. A series doesn't, as a lesion has several chances to show.
+    of_slice = slice_thresholds(info, sequence)
+    return SeriesThresholds(of_slice.confidence, of_slice.confidence, of_slice.type_confidence)
+
+
+def least_for_evidence(info: ModelInfo) -> float:
+    """The probability of a tumour from which one slice alone keeps its series from being cleared."""
+    return _STRONG_SLICE if info.series_part else min(max(info.thresholds.confidence, 0.5), _STRONG_SLICE)
 
 
 def _judged(prepared: Prepared, answers: Sequence[Answer]) -> _Judged:
@@ -127,11 +138,10 @@ def _by_rule(info: ModelInfo, judged: _Judged, table: NDArray[Any]) -> tuple[lis
 
 def _against_clearing(info: ModelInfo, prepared: Prepared, judged: _Judged) -> Iterator[Reason]:
     members = prepared.parts
-    least = _STRONG_SLICE if info.series_part else min(max(info.thresholds.confidence, 0.5), _STRONG_SLICE)
-    strong = np.flatnonzero(judged.tumour >= least)
-    if not strong.size and judged.tumour.max() >= _STRONG_RUN:
-        run = strongest_run(judged.tumour, judged.positions_mm, judged.step_mm, _ANY_TWO)
-        strong = run.members if run.strength >= _STRONG_RUN else strong
+    strong = np.flatnonzero(judged.tumour >= least_for_evidence(info))
+    if not strong.size and judged.tumour.max() >= STRONG_RUN:
+        run = strongest_run(judged.tumour, judged.positions_mm, judged.step_mm, ANY_TWO)
+        strong = run.members if run.strength >= STRONG_RUN else strong
     if strong.size:
         slices = [members[part].start for part in judged.parts[strong[:8]]]
         yield Reason(ReasonCode.TUMOUR_EVIDENCE, f"slices {slices} (from 0) show a tumour, though the whole does not")

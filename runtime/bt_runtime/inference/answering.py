@@ -14,11 +14,11 @@ from bt_runtime.filters import filtered
 from bt_runtime.inference.outcome import Seen, refused_result, result_of
 from bt_runtime.model import ModelInfo, SeriesHead
 from bt_runtime.preprocess import Crop, Prepared, prepare
+from bt_runtime.preprocess.slicing import MIN_SIDE
 from bt_runtime.reasons import ReasonCode
 from bt_runtime.scans import Refusal, Series, Spread
 from bt_runtime.scans.refusal import explained, unreadable
 
-_MIN_SIDE = 16
 _NO_PIXELS = np.zeros((), np.uint8)
 
 
@@ -76,8 +76,8 @@ class Answerer(NamedTuple):
         except (ScanError, MemoryError) as error:
             return unreadable(explained(error))
         rows, columns = prepared.stack.slices.shape[1:]
-        if min(rows, columns) < _MIN_SIDE:
-            reason = f"{columns} x {rows} pixels is too small; the least is {_MIN_SIDE} a side"
+        if min(rows, columns) < MIN_SIDE:
+            reason = f"{columns} x {rows} pixels is too small; the least is {MIN_SIDE} a side"
             return Refusal(ReasonCode.TOO_SMALL, reason)
         return prepared
 

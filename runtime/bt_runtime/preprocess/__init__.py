@@ -5,4 +5,17 @@ from bt_runtime.preprocess.slabs import Slabs, into_slabs
 from bt_runtime.preprocess.slicing import Stack, cut, slicing_axis
 from bt_runtime.preprocess.window import Crop, Window
 
-__all__ = ["Crop", "Prepared", "Slabs", "Stack", "Window", "cut", "into_slabs", "prepare", "slicing_axis", "window"]
+__all__ = [
+    "Crop",
+    "Prepared",
+    "Slabs",
+    "Stack",
+    "Window",
+    "cut",
+    "into_slabs",
+    "prepare",
+    "slabs",
+    "slicing",
+    "slicing_axis",
+    "window",
+]

@@ -31,7 +31,7 @@ from bt_runtime.scans.geometry import GAP_STEPS, usual_step_mm
 LEAST_SLAB_MM = 2.9  # no usual step divides it, so rounding can't change how many slices make a slab
 CROP_DEPTH_MM = 121  # an axial series is cropped by this much of its top: lower down, shoulders would widen the crop
 ASSUMED_STEP_MM, ASSUMED_CROP_MM = 5.0, 200.0  # what the model is told of a series that was not measured
-_MOST_MISSING_SLABS = 8  # stand for a gap of any length
+MOST_MISSING_SLABS = 8  # stand for a gap of any length
 
 
 @dataclass(frozen=True)
@@ -98,7 +98,7 @@ def _members(stack: Stack, step_mm: float, thickness: int) -> Iterator[range]:
     for start, stop in zip([0, *after_gaps], [*after_gaps, len(stack.slices)], strict=True):
         if start:
             missing = math.ceil((steps_mm[start - 1] / step_mm - 1) / thickness)
-            yield from [range(0)] * min(missing, _MOST_MISSING_SLABS)
+            yield from [range(0)] * min(missing, MOST_MISSING_SLABS)
         for first in range(start, stop, thickness):
             yield range(first, min(first + thickness, stop))
 

@@ -10,11 +10,14 @@ from bt_runtime.scans.geometry import View, dot, orient, usual_step_mm
 from bt_runtime.scans.volume import Volume
 
 # These lie between the values that protocols use, so that a format's rounding can't change the cut.
-_THIN_MM = 1.55  # slices up to this far apart can be cut again in any plane
-_THICKER = 1.26
-_SLAB_MM, _SLAB_SHARE, _THIN_SLAB_SHARE = 115.3, 0.71, 0.41  # shares of the longest extent
-_UNEVEN_SHARE = 0.1  # of the step
-_STORED_AXIS = 2
+THIN_MM = 1.55  # slices up to this far apart can be cut again in any plane
+THICKER = 1.26
+SLAB_MM, SLAB_SHARE, THIN_SLAB_SHARE = 115.3, 0.71, 0.41  # shares of the longest extent
+SAME_EXTENT_MM = 0.1
+PLANE_WEIGHTS = np.array([0, 1, 4])  # of several axes, the nearest to axial wins, and then to coronal
+UNEVEN_SHARE = 0.1  # of the step
+MIN_SIDE = 16  # smaller slices are rejected
+STORED_AXIS = 2
 _AS_STORED = View()
 
 
@@ -23,7 +26,7 @@ class Stack(NamedTuple):
 
     slices: NDArray[Any]  # slice, row, column: a view of the volume's voxels
     view: View = _AS_STORED  # how a slice was turned upright
-    axis: int = _STORED_AXIS  # of the volume, across which it was cut
+    axis: int = STORED_AXIS  # of the volume, across which it was cut
     is_reversed: bool = False  # whether the volume's index along that axis falls as the position rises
     plane: str | None = None
     positions_mm: tuple[float, ...] | None = None
@@ -65,7 +68,7 @@ def cut(volume: Volume, axis: int | None = None) -> Stack:
 
     slices = view.upright(volume.voxels.transpose(_cut_axes(axis)))
     first_mm, step_mm = (dot(tuple(volume.affine[:3, column].tolist()), plane.normal) for column in (3, axis))
-    positions_mm = volume.positions_mm if axis == _STORED_AXIS else None
+    positions_mm = volume.positions_mm if axis == STORED_AXIS else None
     if positions_mm is None and volume.is_measured:
         positions_mm = tuple(first_mm + index * step_mm for index in range(len(slices)))
     if is_reversed := step_mm < 0:
@@ -77,21 +80,20 @@ def cut(volume: Volume, axis: int | None = None) -> Stack:
 def slicing_axis(volume: Volume) -> int:
     """Across thick slices; else across a slab; else axial. The order of the axes plays no part."""
     if volume.affine is None or not volume.is_measured or not _is_even(volume.positions_mm):
-        return _STORED_AXIS
+        return STORED_AXIS
     shape = np.array(volume.voxels.shape)
     if shape.min() == 1:
         return int(np.flatnonzero(shape == 1)[-1])
     spacing_mm = np.linalg.norm(volume.affine[:3, :3], axis=0)
     candidates = np.arange(3)
-    if spacing_mm.max() > _THIN_MM:
-        candidates = np.flatnonzero(spacing_mm * _THICKER > spacing_mm.max())
+    if spacing_mm.max() > THIN_MM:
+        candidates = np.flatnonzero(spacing_mm * THICKER > spacing_mm.max())
     extent_mm = spacing_mm * shape
-    slab_mm = max(_THIN_SLAB_SHARE * extent_mm.max(), min(_SLAB_MM, _SLAB_SHARE * extent_mm.max()))
+    slab_mm = max(THIN_SLAB_SHARE * extent_mm.max(), min(SLAB_MM, SLAB_SHARE * extent_mm.max()))
     if (thinnest_mm := extent_mm[candidates].min()) < slab_mm:
-        candidates = candidates[extent_mm[candidates] < thinnest_mm + 0.1]
-    # Of several, the nearest to axial, and then to coronal.
+        candidates = candidates[extent_mm[candidates] < thinnest_mm + SAME_EXTENT_MM]
     directions = np.abs(volume.affine[:3, candidates] / spacing_mm[candidates])
-    return int(candidates[np.argmax(np.array([0, 1, 4]) @ directions**2)])
+    return int(candidates[np.argmax(PLANE_WEIGHTS @ directions**2)])
 
 
 def _cut_axes(axis: int) -> tuple[int, int, int]:
@@ -103,4 +105,4 @@ def _cut_axes(axis: int) -> tuple[int, int, int]:
 def _is_even(positions_mm: tuple[float, ...] | None) -> bool:
     if not (step_mm := usual_step_mm(positions_mm)):
         return True
-    return bool(np.abs(np.diff(positions_mm or ()) - step_mm).max() <= _UNEVEN_SHARE * step_mm)
+    return bool(np.abs(np.diff(positions_mm or ()) - step_mm).max() <= UNEVEN_SHARE * step_mm)

@@ -21,9 +21,11 @@ __all__ = [
     "find_files",
     "find_masks",
     "find_series",
+    "geometry",
     "into_studies",
     "is_scan",
     "placed_volume",
     "series_in_files",
     "series_of_voxels",
+    "volume",
 ]

@@ -16,8 +16,9 @@ Vector = tuple[float, ...]
 
 PLANES = ("sagittal", "coronal", "axial")  # by the patient axis that is their normal
 # The radiological convention, by plane: the directions of the screen's right and down.
-_SCREEN = (((0, 1, 0), (0, 0, -1)), ((1, 0, 0), (0, 0, -1)), ((1, 0, 0), (0, 1, 0)))
-_MAX_ASPECT = 20
+SCREEN = (((0, 1, 0), (0, 0, -1)), ((1, 0, 0), (0, 0, -1)), ((1, 0, 0), (0, 1, 0)))
+MAX_ASPECT = 20
+NORMAL_LENGTHS = (0.5, 2)  # two directions span a plane if their cross product's length lies between these
 GAP_STEPS = 1.75  # slices this many usual steps apart have one missing between them
 
 
@@ -83,16 +84,16 @@ def usual_step_mm(positions_mm: Sequence[float] | None) -> float | None:
 def orient(across: Vector | None, down: Vector | None, spacing: Vector) -> tuple[View, Plane | None]:
     """The view and plane of pixels whose rows run `across` and columns `down`, `spacing` (down, across) apart."""
     aspect = spacing[0] / spacing[1] if min(spacing) > 0 else 1.0
-    if not 1 / _MAX_ASPECT <= aspect <= _MAX_ASPECT:
+    if not 1 / MAX_ASPECT <= aspect <= MAX_ASPECT:
         raise ScanError(f"pixels of {spacing[1]:g} x {spacing[0]:g} mm are implausible; the header is damaged")
     if across is None or down is None:
         return View(aspect=aspect), None
     normal = tuple(across[i - 2] * down[i - 1] - across[i - 1] * down[i - 2] for i in range(3))
     length = math.hypot(*normal)
-    if not 0.5 < length < 2:  # anonymisers and converters write zeros
+    if not NORMAL_LENGTHS[0] < length < NORMAL_LENGTHS[1]:  # anonymisers and converters write zeros
         return View(aspect=aspect), None
     axis = max(range(3), key=lambda i: abs(normal[i]))
-    right, below = _SCREEN[axis]
+    right, below = SCREEN[axis]
     transposed = abs(dot(across, below)) + abs(dot(down, right)) > abs(dot(across, right)) + abs(dot(down, below))
     if transposed:
         across, down, aspect = down, across, 1 / aspect

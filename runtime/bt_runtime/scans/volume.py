@@ -11,6 +11,7 @@ from bt_runtime.errors import ScanError
 
 RAS_TO_LPS = np.diag([-1.0, -1.0, 1.0, 1.0])  # between NIfTI's patient frame and DICOM's, either way
 NO_ORIENTATION = "no orientation"  # is in the note of every scan whose sides had to be guessed
+FINITE_BELOW = 1e30  # leaves float32 the room to subtract any two values
 DAMAGED_IMAGE = "the image is truncated or damaged"
 
 Spread = Callable[[Callable[[Any], Any], Iterable[Any]], Iterable[Any]]  # `map`, or one that uses threads
@@ -39,7 +40,7 @@ def placed_volume(voxels: NDArray[Any], affine: NDArray[Any], notes: tuple[str, 
     """A volume from a 3-D array and its affine, in millimetres of DICOM's patient frame."""
     if voxels.ndim != 3 or voxels.dtype.kind not in "buif" or not voxels.size:
         raise ScanError(f"found {voxels.dtype} voxels of shape {voxels.shape}; expected a 3-D array of real numbers")
-    if affine.shape != (4, 4) or not (np.abs(affine) < 1e30).all() or np.linalg.det(affine[:3, :3]) == 0:
+    if affine.shape != (4, 4) or not (np.abs(affine) < FINITE_BELOW).all() or np.linalg.det(affine[:3, :3]) == 0:
         raise ScanError("the affine has no inverse; expected a finite 4 x 4 matrix from voxels to millimetres")
     voxels, repairs = made_finite(voxels)
     return Volume(voxels, affine.astype(np.float64), is_measured=True, notes=notes + repairs)
@@ -72,7 +73,7 @@ def made_finite(values: NDArray[Any]) -> tuple[NDArray[Any], tuple[str, ...]]:
     """The values, and a note if any had to be replaced."""
     if values.dtype.kind != "f":
         return values, ()
-    finite = np.abs(values) < np.float32(1e30)  # leaves float32 the room to subtract any two
+    finite = np.abs(values) < np.float32(FINITE_BELOW)
     if finite.all():
         return values, ()
     background = values[finite].min() if finite.any() else 0
