@@ -1,5 +1,6 @@
 import csv
 import json
+import shutil
 
 import cv2
 import numpy as np
@@ -8,6 +9,7 @@ import pytest
 from scipy import stats
 from sklearn import metrics as reference
 
+import bt_models
 from bt_export.cli.main import main
 from bt_export.data.listing import list_entries
 from bt_export.evaluation import metrics
@@ -141,7 +143,7 @@ def models(trained, tmp_path_factory):
     return sorted(map(str, folder.iterdir()))
 
 
-def test_a_full_report_on_unseen_data(models, tmp_path):
+def test_a_full_report_on_unseen_data(models, trained, tmp_path):
     lines = ["path,label,x0,y0,x1,y1"]
     for label in CLASSES:
         for seed in range(300, 310):
@@ -151,7 +153,9 @@ def test_a_full_report_on_unseen_data(models, tmp_path):
             lines.append(
                 ",".join([f"<script>{label}{seed}.png", told, *map(str, box if label != "notumor" else [""] * 4)])
             )
-    report, page = evaluated(models, put(tmp_path / "m.csv", "\n".join(lines).encode()), tmp_path / "out")
+    report, page = evaluated(
+        models, put(tmp_path / "m.csv", "\n".join(lines).encode()), tmp_path / "out", "--run", trained.folder
+    )
     assert [one["copies"] for one in report["overlap"].values()] == [0, 0]
     for name, model in report["models"].items():
         assert 0.8 < model["accuracy"]["value"] < 1
@@ -167,16 +171,31 @@ def test_a_full_report_on_unseen_data(models, tmp_path):
     assert {source.partition(";")[0] for source in page.sources} == {"data:image/jpeg", "data:image/svg+xml"}
 
 
-def test_overlap_is_said_first(models, tmp_path, capsys):
+def test_overlap_is_said_first(models, trained, tmp_path, capsys):
     for label in CLASSES:
         put(
             tmp_path / "in" / label / "mirrored.jpg", encoded(cv2.resize(toy(label, 3)[0][:, ::-1], (200, 200)), ".jpg")
         )
         put(tmp_path / "in" / label / "new.png", encoded(toy(label, 400)[0]))
-    report, page = evaluated(models[:1], tmp_path / "in", tmp_path / "out", "--quick")
+    report, page = evaluated(models[:1], tmp_path / "in", tmp_path / "out", "--quick", "--run", trained.folder)
     assert capsys.readouterr().out.startswith("OVERLAP: 3 of 6")
     assert page.text.strip().startswith("This data overlaps the training data")
     assert next(iter(report)) == "overlap"
+
+    inside = shutil.copy(models[0], trained.folder / "copy.onnx")
+    report, _ = evaluated([inside, models[0]], tmp_path / "in", tmp_path / "out", "--quick")
+    assert [one and one["copies"] for one in report["overlap"].values()] == [3, None]
+    assert "to check for overlap, give --run" in capsys.readouterr().out
+    assert main(["evaluate", "edge", "--data", "in", "--output", "out", "--run", str(trained.folder)]) == 2
+    assert "holds no fingerprints for these models" in capsys.readouterr().err
+
+
+def test_only_a_file_that_was_asked_to_holds_fingerprints(models, trained, tmp_path):
+    assert main(["export", str(trained.folder), "--fingerprints", "--output", str(tmp_path / "public.onnx")]) == 0
+    (kept,) = json.loads((trained.folder / "fingerprints.json").read_text()).values()
+    assert load_model(tmp_path / "public.onnx").info.fingerprints == kept != ""
+    assert kept[:40].encode() not in load_model(models[1]).data
+    assert all(load_model(name).info.fingerprints for name in bt_models.shipped())
 
 
 def test_series_of_one_class_unknown_labels_and_unreadable_files(tmp_path, capsys):

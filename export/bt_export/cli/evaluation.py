@@ -26,13 +26,20 @@ def evaluate(options: Namespace) -> None:
     """Write the report, and print its counts."""
     from bt_export.evaluation import report, tables
 
-    found = report.evaluate(options.models, options.data, options.fold, options.backend, options.quick, options.output)
+    found = report.evaluate(
+        options.models, options.data, options.fold, options.backend, options.quick, options.output, options.runs
+    )
     data, models = found["data"], found["models"]
     for name, overlap in found["overlap"].items():
         if overlap and overlap["copies"]:
             print(
                 printable(f"OVERLAP: {overlap['copies']} of {data['cases']} cases are in the training data of {name}")
             )
+    for name, model in models.items():
+        if model["adapted"]:
+            print(printable(f"{name} doesn't record which scans it was adapted to; they would flatter it"))
+        elif not found["overlap"][name]:
+            print(printable(f"{name} doesn't record which scans trained it; to check for overlap, give --run FOLDER"))
     print(f"{data['selection']}: {data['cases']} cases in {data['groups']} groups")
     if data["left_out"]:
         print(printable(f"left out {data['left_out']} series by their tags, such as {data['left_out_sources'][0]}"))

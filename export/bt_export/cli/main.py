@@ -51,6 +51,8 @@ def _add_training(commands: Any) -> None:
     export.add_argument("--precision", choices=("fp32", "fp16", "int8", "int8-symmetric"), default="fp32")
     export.add_argument("--name", help="what reports call the trained model; default: its recipe's name")
     export.add_argument("--weights", type=Path, metavar="FILE", help="also write the weights, for `train --start-from`")
+    public = "put the training slices' fingerprints into the file; whoever has a slice can then tell that it was used"
+    export.add_argument("--fingerprints", action="store_true", help=public)
     export.add_argument("--untrained", action="store_true", help="random weights, to profile hardware without data")
     _add_changes(export)
 
@@ -86,6 +88,10 @@ def _add_evaluation(commands: Any) -> None:
     evaluate.add_argument("--output", type=Path, required=True, metavar="FOLDER")
     which = "a fold's number, `test` for the publisher's test set, or `all`; default: fold 0 if there is one, or all"
     evaluate.add_argument("--fold", metavar="N", help=which)
+    runs = "the folders that the models were exported from, to notice scans that trained them; default: a model's own"
+    evaluate.add_argument(
+        "--run", dest="runs", nargs="+", action="extend", type=Path, default=[], metavar="FOLDER", help=runs
+    )
     evaluate.add_argument("--backend", choices=("auto", *ENGINES), default="auto")
     evaluate.add_argument("--quick", action="store_true", help="leave out robustness, embeddings and explanations")
 
@@ -110,7 +116,7 @@ def _add(commands: Any, module: str, name: str, description: str, example: str) 
 
 
 def _add_data(parser: argparse.ArgumentParser) -> None:
-    explained = "class folders or manifests"
+    explained = "manifests, class folders, or the folders of BraTS or nnU-Net"
     parser.add_argument("--data", nargs="+", action="extend", type=Path, required=True, metavar="PATH", help=explained)
 
 

@@ -90,7 +90,7 @@ def export(options: Namespace) -> None:
         recipe = recipe.model_copy(update={"name": options.name or recipe.name})
         run = Run(run.folder, run.plan.model_copy(update={"recipe": recipe}))
         data = run.load_data()
-        info = export_run(run, output, heads, options.precision, data)
+        info = export_run(run, output, heads, options.precision, data, options.fingerprints)
         if options.weights:
             write_weights(run.trained_network(data), data.classes, options.weights)
         outcome = f"validation accuracy {info.scores['validation']['accuracy']:.1%}"

@@ -12,10 +12,11 @@ import numpy as np
 from numpy.typing import NDArray
 from tqdm import tqdm
 
+from bt_export.data.masks import read_alone
 from bt_export.errors import DataError
 from bt_runtime.errors import ScanError
 from bt_runtime.preprocess import cut
-from bt_runtime.scans import Volume, find_masks
+from bt_runtime.scans import Volume
 from bt_runtime.support import atomic_write
 
 _MASK = re.compile(r"(?P<patient>[^.].*)[_-]seg\.nii(\.gz)?", re.IGNORECASE)
@@ -76,7 +77,7 @@ def _labelled(scan: Volume, mask: Volume, step: int) -> Iterator[tuple[int, NDAr
 
 def _load(path: Path) -> Volume:
     try:
-        return next(find_masks(path)).read()
+        return read_alone(path)
     except ScanError as error:
         raise DataError(f"{path} can't be read: {error}") from error
 

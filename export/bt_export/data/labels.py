@@ -6,6 +6,8 @@ from collections.abc import Iterable, Sequence
 
 from bt_export.recipes.tables import Labels
 
+_GLIOMA_GRADES = ("hgg", "lgg")  # as BraTS names its folders
+
 
 class Classes:
     """The sorted class names, and which of them each label allows."""
@@ -38,6 +40,8 @@ def allowed_among(classes: Sequence[str], background: str | None, label: str, ru
     """Which of a trained model's classes a label allows. A model of `tumor` and `notumor` takes a glioma as `tumor`."""
     resolve = Classes((), rules)._resolve
     key, keys, any_lesion = resolve(label), list(map(resolve, classes)), _key(rules.any_lesion)
+    if key not in keys and key in _GLIOMA_GRADES:
+        key = "glioma"
     if key not in keys and key == any_lesion and background:
         return [name != background for name in classes]
     if key not in keys and key in map(_key, rules.codes) and key != _key(rules.background):

@@ -1,4 +1,4 @@
-"""List the labelled files in a manifest or a tree of class folders."""
+"""List the labelled files in a manifest or a folder: of classes, or as BraTS or nnU-Net lay one out."""
 
 import csv
 import io
@@ -6,6 +6,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
+from bt_export.data.layouts import scans_in_layout
 from bt_export.errors import DataError
 
 TEST_FOLD = 0
@@ -30,15 +31,31 @@ class Entry:
     study: str | None = None
     site: str | None = None
     sequence: str | None = None
+    swelling: tuple[int, ...] | None = None  # the mask's labels for it, unless they are BraTS's
 
 
 def list_entries(source: Path) -> list[Entry]:
     if not source.exists():
         raise DataError(f"{source} does not exist; expected a manifest or a folder of class folders")
-    entries = _class_folders(source) if source.is_dir() else _manifest(source)
+    entries = (_laid_out(source) or _class_folders(source)) if source.is_dir() else _manifest(source)
     if not entries:
         raise DataError(f"{source} holds no labelled scans; expected a manifest's rows or one folder for each class")
     return entries
+
+
+def _laid_out(root: Path) -> list[Entry]:
+    return [
+        Entry(
+            one.path,
+            one.label,
+            one.patient,
+            mask=one.mask,
+            study=one.exam,
+            sequence=one.sequence,
+            swelling=one.swelling,
+        )
+        for one in scans_in_layout(root)
+    ]
 
 
 def _class_folders(root: Path, published: str = "") -> list[Entry]:

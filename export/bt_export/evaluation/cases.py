@@ -102,7 +102,7 @@ def _read(listed: Listed) -> _Read:
     if volume is None or entry.mask is None:
         return _Read(listed, volume, None)
     try:
-        return _Read(listed, volume, masks.read_labelled(entry.mask, volume, entry.sequence))
+        return _Read(listed, volume, masks.read_labelled(entry.mask, volume, entry.sequence, entry.swelling))
     except ScanError as error:
         raise ScanError(f"{entry.mask}, the mask of {listed.series.source}: {error}") from error
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from bt_export.data.fingerprints import with_fingerprints
 from bt_export.data.listing import list_entries
 from bt_export.evaluation import charts, scores
 from bt_export.evaluation.cases import Case, load_cases
@@ -23,10 +24,16 @@ from bt_runtime.support import check_writable
 
 
 def evaluate(
-    names: Sequence[str], data: Sequence[Path], fold: str | None, backend: str, quick: bool, output: Path
+    names: Sequence[str],
+    data: Sequence[Path],
+    fold: str | None,
+    backend: str,
+    quick: bool,
+    output: Path,
+    runs: Sequence[Path] = (),
 ) -> Record:
     """Writes the report's files into `output`, and returns what `report.json` holds."""
-    models = {name: load_model(name) for name in names}
+    models = dict(zip(names, with_fingerprints(list(map(load_model, names)), runs), strict=True))
     entries, selection = choose_entries(data, fold)
     for model in models.values():  # an unknown label is an error, before the slow part
         truths_for(model.info, {entry.label for entry in entries})
@@ -82,6 +89,7 @@ def _model_record(entrant: Entrant, by_source: Split) -> Record:
         "recipe": info.name,
         "head": info.head,
         "precision": info.precision,
+        "adapted": "adapted" in info.provenance,
         "checksum": entrant.model.checksum,
         "engine": entrant.classifier.engine.description,
         "history": info.scores.get("history", []),

@@ -71,7 +71,7 @@ def model_scores(info: ModelInfo, outcomes: Sequence[Outcome], by_source: Split)
 
 
 def overlap(info: ModelInfo, outcomes: Sequence[Outcome]) -> Record | None:
-    """Which cases the model was trained on. None if its file doesn't say."""
+    """Which cases the model was trained on. None if neither its file nor its run says."""
     if not info.fingerprints:
         return None
     heads = [one for one in outcomes if one.is_head]

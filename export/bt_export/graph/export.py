@@ -13,12 +13,14 @@ from numpy.typing import NDArray
 
 from bt_export.data.copies import fingerprints
 from bt_export.data.dataset import Slices
+from bt_export.data.fingerprints import keep_fingerprints
 from bt_export.graph import finish
 from bt_export.graph.body import Body
 from bt_export.graph.compose import check_size, join
 from bt_export.graph.series import fit_series_decision
 from bt_export.graph.verify import run_exactly, stamped
 from bt_export.heads.calibration import calibrated, choose_thresholds, is_right
+from bt_export.heads.families import families_in
 from bt_export.heads.fitting import fit_head, softmax_head, stored_bytes, usable_heads
 from bt_export.heads.lowering import Head, lower
 from bt_export.quantise.gate import Evidence
@@ -38,9 +40,17 @@ _LARGE_BYTES = 50 * 2**20
 
 
 def export(
-    run: Run, output: Path, heads: Sequence[str] = (), precision: str = "fp32", data: Data | None = None
+    run: Run,
+    output: Path,
+    heads: Sequence[str] = (),
+    precision: str = "fp32",
+    data: Data | None = None,
+    with_fingerprints: bool = False,
 ) -> ModelInfo:
-    """Of several `heads`, the most accurate on the validation slices is taken, the earlier of equals."""
+    """Of several `heads`, the most accurate on the validation slices is taken, the earlier of equals.
+
+    The fingerprints of the slices go into the run's folder, and into the file only `with_fingerprints`.
+    """
     recipe = run.plan.recipe
     heads = usable_heads(recipe, heads)
     data = data or run.load_data()
@@ -109,12 +119,18 @@ def export(
     seen = np.concatenate(
         [part.canvases[(part.holds_brain == 1) & ~part.from_series] for part in (data.training, data.validation)]
     )
+    prints = fingerprints(seen) if len(seen) else ""
     info = replace(
         info,
         scores=scores | {"heads": accuracies, "history": run.finished_state(data)["history"]},
         provenance=info.provenance | _provenance(run, data) | parameter_counts(body),
-        fingerprints=fingerprints(seen) if len(seen) else "",
+        fingerprints=prints if with_fingerprints else "",
     )
+    keep_fingerprints(run.folder, info.provenance["data_digest"], prints)
+    if any(family.stores_rows for family in families_in(chosen)):
+        log.warning(
+            "the %s head holds features of training slices, so whoever has one can tell that it was used", chosen
+        )
     return finish.write(graph, info, output)
 
 

@@ -87,7 +87,7 @@ class ModelInfo:
     filters: tuple[str, ...] = ()  # from `bt_runtime.filters`
     untrained: bool = False
     codes: dict[str, list[str]] = field(default_factory=dict)  # for a class: DICOM's value, scheme and meaning
-    fingerprints: str = ""  # of the training slices, so that an evaluation can notice them
+    fingerprints: str = ""  # of the training slices, if they are public, so that an evaluation can notice them
     # From format 3 on:
     preparation: Literal["slice", "series"] = "slice"  # what gets a window and a crop of its own
     sequences: tuple[str, ...] = ()  # the columns of `sequence_probabilities`
