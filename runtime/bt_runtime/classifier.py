@@ -14,6 +14,7 @@ from numpy.typing import ArrayLike, NDArray
 from bt_runtime.decision import Result, StudyResult, judge_studies, judge_study
 from bt_runtime.engines import Engine, Mode, Outputs, Settings
 from bt_runtime.errors import BtError, ModelError
+from bt_runtime.inference.outcome import KeepMask
 from bt_runtime.inference.workers import Workers
 from bt_runtime.model import Model, ModelInfo, load_model
 from bt_runtime.reasons import Reason, ReasonCode
@@ -30,7 +31,8 @@ class Classifier:
     """Classifies pictures, series and studies. It may be called from several threads, and from a forked child.
 
     Unreadable input is a status, never an exception. Each `predict` method takes `masks`, a folder into which each
-    scan's tumour mask is written as NIfTI. Use `with`, or call `close`, to free the engine at a time of your choosing.
+    scan's tumour mask is written as NIfTI, and for DICOM also as a Segmentation. Use `with`, or call `close`, to free
+    the engine at a time of your choosing.
 
     Args:
         model: A shipped model's name or a file. The default is `edge`, in a precision that the engine runs.
@@ -67,6 +69,7 @@ class Classifier:
         loaded = model if isinstance(model, Model) else load_model(model, backend)
         if loaded.info.untrained and not allow_untrained:
             raise ModelError(f"{loaded.source} is untrained, so its answers mean nothing; it is only for bt-bench")
+        self._model = loaded
         self.info: ModelInfo = loaded.info
         self.threads: int = threads or min(usable_cores(), _MAX_DEFAULT_THREADS)
         cv2.setNumThreads(0)  # each core has a slice of its own, and OpenCV's threads would only fight ours
@@ -131,12 +134,19 @@ class Classifier:
         series = find_series(_as_many(paths), as_one=True)
         return judge_studies(self.predict_series(series, masks=masks))
 
-    def predict_series(self, series: Iterable[Series], *, masks: Folder | None = None) -> Iterator[Result]:
-        """Exactly one result for each series that `bt_runtime.scans` has assembled, lazily and in their order."""
+    def predict_series(self, series: Iterable[Series], *, masks: Folder | KeepMask | None = None) -> Iterator[Result]:
+        """Exactly one result for each series that `bt_runtime.scans` has assembled, lazily and in their order.
+
+        Here `masks` may also be a function that takes each mask. It is called from several threads.
+        """
         if masks is not None:
             self.info.check_has_mask()
+        if isinstance(masks, str | os.PathLike):
+            from bt_runtime.reports.masks import write_mask  # nibabel is slow to load
+
             check_writable(Path(masks))
-        return self._workers().answer(series, None if masks is None else Path(masks))
+            masks = partial(write_mask, Path(masks), self._model)
+        return self._workers().answer(series, masks)
 
     def run(self, images: NDArray[np.uint8]) -> Outputs:
         """The graph's raw outputs for slices that are already fitted: bytes of shape (batch, size, size)."""

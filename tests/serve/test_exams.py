@@ -5,6 +5,7 @@ import shutil
 import tarfile
 from pathlib import Path
 
+import numpy as np
 import pytest
 from pydicom import uid
 
@@ -193,3 +194,16 @@ def test_an_upgrade_deletes_nothing_until_a_lifetime_is_set(tmp_path):
     box.start(keep_days=30)
     box.wait(0)
     assert (record.exists(), len(box.exams())) == (False, 1)
+
+
+def test_masks_are_sent_if_asked_for_and_only_of_tumours(tmp_path):
+    box = Box(tmp_path)
+    series = exam(lesion_mm=30), exam(series="1.2.1.2"), exam(lesion_mm=30, series="1.2.1.3", PixelSpacing=None)
+    box.answer(*series)
+    assert "SEG" not in [one.Modality for one in box.deliver()]
+    box.start(send_masks=True)
+    box.answer(*series)
+    (mask,) = (one for one in box.deliver() if one.Modality == "SEG")
+    assert (mask.PatientID, mask.ReferencedSeriesSequence[0].SeriesInstanceUID) == ("A", "1.2.1.1")
+    assert mask.SeriesDescription.endswith("rev 2, RESEARCH USE ONLY")
+    assert (np.array([one.pixel_array for one in series[0]])[mask.pixel_array > 0] == 3200).mean() > 0.9

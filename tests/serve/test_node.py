@@ -75,6 +75,17 @@ def test_the_manuals_way_from_storescu_into_orthanc(serve, background, tmp_path)
     assert service.process.wait(20) == 0
 
 
+def test_a_mask_reaches_a_pacs_that_takes_only_implicit_vr(serve, background, tmp_path):
+    (tmp_path / "pacs").mkdir()
+    background(tool("storescp"), "+xi", "-od", tmp_path / "pacs", port := free_port())
+    service = serve(*node(tmp_path / "spool", "--send-to", f"PACS@127.0.0.1:{port}", "--send-masks", "true"))
+    assert service.store(write_series(tmp_path / "scan", stack("..TTT."))).returncode == 0
+    until(lambda: [one["delivery"] for one in service.exams()] == ["delivered"])
+    (path,) = tmp_path.glob("pacs/SG*")
+    assert "Error" not in subprocess.run([tool("dciodvfy"), path], capture_output=True, text=True).stderr
+    assert pydicom.dcmread(path).pixel_array.any(axis=(1, 2)).tolist() == [False, False, True, True, True, False]
+
+
 def test_every_syntax_over_several_associations_and_then_a_late_slice(serve, background, classifier, tmp_path):
     paths, port = sorted(write_series(tmp_path / "scan", stack("..TTT..")).iterdir()), free_port()
     ways = {"-xr": uid.RLELossless, "-xs": uid.JPEGLosslessSV1, "-xt": uid.JPEGLSLossless, "-xv": uid.JPEG2000Lossless}

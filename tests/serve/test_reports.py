@@ -9,9 +9,9 @@ import numpy as np
 import pydicom
 import pytest
 
+from bt_runtime.reports.heading import NOTICE, Edition, Heading
 from bt_runtime.reports.key_images import key_images
 from bt_runtime.serve.captures import captures
-from bt_runtime.serve.heading import NOTICE, Edition, Heading
 from bt_runtime.serve.reports import report, withdrawal
 from tests.helpers import (
     SAGITTAL,

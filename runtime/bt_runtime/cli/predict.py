@@ -27,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--format", choices=FORMATS, help="default: by --output's ending, or else table")
     parser.add_argument("--output", type=Path, metavar="FILE", help="written only once it is whole")
-    parser.add_argument("--masks", type=Path, metavar="DIR", help="save each scan's tumour mask as NIfTI")
+    parser.add_argument("--masks", type=Path, metavar="DIR", help="save the tumour masks, as NIfTI and as DICOM")
     parser.add_argument("--overlays", type=Path, metavar="DIR", help="save each slice with the tumour map on it")
     parser.add_argument("--report", type=Path, metavar="FILE.html", help="one self-contained page, most urgent first")
     parser.add_argument(

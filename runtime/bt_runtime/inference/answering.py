@@ -1,7 +1,6 @@
 """One worker's job: read and prepare series, run their slices in batches, and give each series its result."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +10,7 @@ from bt_runtime.decision import Result
 from bt_runtime.engines import Engine, Outputs
 from bt_runtime.errors import ScanError
 from bt_runtime.filters import filtered
-from bt_runtime.inference.outcome import Seen, refused_result, result_of
+from bt_runtime.inference.outcome import KeepMask, Seen, refused_result, result_of
 from bt_runtime.model import ModelInfo, SeriesHead
 from bt_runtime.preprocess import Crop, Prepared, prepare
 from bt_runtime.preprocess.slicing import MIN_SIDE
@@ -36,7 +35,7 @@ class Answerer(NamedTuple):
     engine: Engine
     head: SeriesHead | None
     batch_size: int
-    masks: Path | None
+    masks: KeepMask | None
 
     def answer(self, chunk: Sequence[Series], spread: Spread = map) -> list[Result]:
         """A result for each series, in order. With threads, `spread` puts the slices of one series on all of them."""

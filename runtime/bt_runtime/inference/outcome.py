@@ -1,11 +1,11 @@
 """Put a series' result together from the model's outputs: its answer, its slices, its lesions and its mask."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from bt_runtime.decision import Answer, Lesion, MeasuredLesion, Result, answer
 from bt_runtime.decision.answers import BLANK, refused
@@ -17,7 +17,7 @@ from bt_runtime.engines import Outputs
 from bt_runtime.model import BRAIN_SCORE, PROBABILITIES, SEQUENCE_PROBABILITIES, TUMOUR_MAP, ModelInfo, SeriesHead
 from bt_runtime.preprocess import Crop, Prepared
 from bt_runtime.reasons import Reason, ReasonCode
-from bt_runtime.scans import Frame, Refusal, Series
+from bt_runtime.scans import Frame, Refusal, Series, Volume
 from bt_runtime.scans.refusal import unreadable
 
 Fields = dict[str, Any]  # of a result
@@ -28,6 +28,16 @@ class Seen(NamedTuple):
 
     outputs: Outputs
     crops: list[Crop | None]  # None for a blank part, whose row is all zero
+
+
+class Kept(NamedTuple):
+    """What a result says of its mask."""
+
+    path: str | None = None
+    notes: tuple[str, ...] = ()
+
+
+KeepMask = Callable[[Series, NDArray[np.uint8], Volume], Kept]  # the mask has the shape of the volume's voxels
 
 
 def refused_result(series: Series, refusal: Refusal) -> Result:
@@ -41,9 +51,9 @@ def refused_result(series: Series, refusal: Refusal) -> Result:
 
 
 def result_of(
-    info: ModelInfo, head: SeriesHead | None, series: Series, prepared: Prepared, seen: Seen, masks: Path | None
+    info: ModelInfo, head: SeriesHead | None, series: Series, prepared: Prepared, seen: Seen, masks: KeepMask | None
 ) -> Result:
-    """For a series that the model saw. Its mask is written into `masks`, if that is a folder."""
+    """For a series that the model saw. Its mask is handed to `masks`, if that is given."""
     answers = [_answer(info, seen, part) for part in range(len(seen.crops))]
     parts = [_of_part(info, prepared, seen, part, given) for part, given in enumerate(answers)]
     missing = [*series.missing, *_unread(series, prepared)]
@@ -64,9 +74,8 @@ def result_of(
         outline = _outline(info, seen, answers) if found.is_tumour else None
         fields["lesions"] = measure(outline, prepared) if outline else ()
         if masks:
-            from bt_runtime.reports.masks import write_mask  # nibabel is slow to load
-
-            fields["mask"] = str(write_mask(masks, series.source, mask_voxels(outline, prepared), prepared.volume))
+            kept = masks(series, mask_voxels(outline, prepared), prepared.volume)
+            fields["mask"], notes = kept.path, notes + kept.notes
     if not (prepared.slabs or series.broken):
         return _of_series(series, fields, notes=notes)
     if key_part is not None and TUMOUR_MAP in seen.outputs:

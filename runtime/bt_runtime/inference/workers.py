@@ -7,7 +7,6 @@ from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import chain, islice
-from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,6 +15,7 @@ from bt_runtime.decision import Result
 from bt_runtime.engines import Outputs, Settings, choose_engine
 from bt_runtime.inference.answering import Answerer
 from bt_runtime.inference.chunks import in_chunks
+from bt_runtime.inference.outcome import KeepMask
 from bt_runtime.model import Model, SeriesHead
 from bt_runtime.scans import Series, Spread
 from bt_runtime.support import ordered_map
@@ -38,7 +38,7 @@ class Workers:
         self._spread: Spread = self._pool.map if settings.threads > 1 else map
         _ALIVE.add(self)
 
-    def answer(self, series: Iterable[Series], masks: Path | None) -> Iterator[Result]:
+    def answer(self, series: Iterable[Series], masks: KeepMask | None) -> Iterator[Result]:
         """A result for each series, in order."""
         answerer = Answerer(self._info, self.engine, self._head, self._batch_size, masks)
         chunks = in_chunks(series, _BATCHES_A_CHUNK * self._batch_size, self._threads)

@@ -14,7 +14,7 @@ from bt_runtime.errors import ScanError, first_line
 from bt_runtime.scans import limits
 
 # Of our own pictures and masks, which would pass for scans in a later run.
-OVERLAY_ENDING, MASK_ENDING = ".overlay.jpg", ".bt-mask.nii.gz"
+OVERLAY_ENDING, MASK_ENDING, SEGMENTATION_ENDING = ".overlay.jpg", ".bt-mask.nii.gz", ".bt-mask.dcm"
 _BUFFER_BYTES = 8192  # holds most headers
 
 
@@ -72,7 +72,7 @@ def _walk(folder: str, root: Path, passed: set[Path], outside: bool = False) -> 
         yield _failing(folder, error)
         return
     for entry in entries:
-        if entry.name.endswith((OVERLAY_ENDING, MASK_ENDING)):
+        if entry.name.endswith((OVERLAY_ENDING, MASK_ENDING, SEGMENTATION_ENDING)):
             continue
         path, is_link = entry.path, entry.is_symlink()
         if outside or is_link:

@@ -78,6 +78,7 @@ class Config:
     ae_title: str = _setting("BT", _title, "AE", "this node's title")
     spool: Path | None = _setting(None, Path, "DIR", "where images and results are kept")
     send_to: Peer | None = _setting(None, _peer, "AE@HOST:PORT", "where results go")
+    send_masks: bool = _setting(False, _yes, "true|false", "also send each tumour's mask, as a DICOM Segmentation")
     webhook: str | None = _setting(None, _url, "URL", "each finding is posted here as JSON")
     quiet_seconds: float = _setting(30, _amount, "S", "an exam is complete after this long without a new slice")
     keep_hours: float = _setting(24, _amount, "H", "images are deleted this long after their results are delivered")
@@ -112,6 +113,7 @@ class Config:
             and has_dicom
             and not self.allow_ae,
             f"HTTP on {self.bind} needs --token-file": is_open and has_http and not self.token_file,
+            "--send-masks needs --send-to": self.send_masks and not self.send_to,
             "--tls-key needs --tls-cert": self.tls_key and not self.tls_cert,
             "--tls-ca needs --tls-cert or --send-tls true": self.tls_ca and not (self.tls_cert or self.send_tls),
             f"{self.watch} is not a folder": self.watch and not self.watch.is_dir(),

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from bt_runtime.classifier import Classifier
 from bt_runtime.errors import BtError, ModelError
 from bt_runtime.model import Model, load_model
+from bt_runtime.reports.heading import model_version
 from bt_runtime.serve import metrics
 
 log = logging.getLogger(__name__)
@@ -19,7 +20,7 @@ class Loaded(NamedTuple):
 
     @property
     def version(self) -> str:
-        return f"{self.classifier.info.precision} {self.checksum[:12]}"
+        return model_version(self.classifier.info, self.checksum)
 
 
 class LiveModel:

@@ -14,13 +14,13 @@ from pynetdicom.events import Event
 from pynetdicom.service_class import ServiceClass, StorageServiceClass
 from pynetdicom.sop_class import Verification, uid_to_service_class  # type: ignore[attr-defined]
 
+from bt_runtime.reports.heading import is_ours
 from bt_runtime.scans import find_files, limits, syntaxes
 from bt_runtime.scans.dicom_header import read_header
 from bt_runtime.scans.dicom_kinds import MR_IMAGES
 from bt_runtime.serve import metrics
 from bt_runtime.serve.config import Config
 from bt_runtime.serve.connections import MAX_CONNECTIONS, Server
-from bt_runtime.serve.heading import is_ours
 from bt_runtime.serve.intake import Arrival, dicom_arrival
 from bt_runtime.serve.spool import Spool
 

@@ -64,7 +64,7 @@ class Outbox:
 
 
 def name_for(key: str, revision: int, number: int, ending: str) -> str:
-    """Number 0 is the report, and those after it are pictures."""
+    """Number 0 is the report, and those after it are pictures, masks among them."""
     return f"{key}-{revision:04}-{number}{ending}"
 
 

@@ -6,15 +6,15 @@ from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
-from pydicom.uid import ExplicitVRLittleEndian, ImplicitVRLittleEndian
+from pydicom import uid
 from pynetdicom import AE
 from pynetdicom.association import Association
 
 from bt_runtime.serve import outbox
 from bt_runtime.serve.config import Config, Peer
-from bt_runtime.serve.heading import RESULT_CLASSES
 from bt_runtime.serve.sender import Outcome, Unreachable
 
+_CLASSES = (uid.ComprehensiveSRStorage, uid.SecondaryCaptureImageStorage, uid.SegmentationStorage)
 _TIMEOUT_SECONDS = 30
 _TAKEN = (0x0000, 0x0001, 0x0111)  # success, a warning, or it has this one already
 
@@ -26,8 +26,8 @@ class Pacs:
         self.name, self._peer, self._tls = peer.title, peer, config.tls(listening=False)
         self._entity = AE(config.ae_title)
         self._entity.connection_timeout = self._entity.dimse_timeout = _TIMEOUT_SECONDS
-        for kind in RESULT_CLASSES:
-            self._entity.add_requested_context(kind, [ExplicitVRLittleEndian, ImplicitVRLittleEndian])
+        for kind in _CLASSES:
+            self._entity.add_requested_context(kind, [uid.ExplicitVRLittleEndian, uid.ImplicitVRLittleEndian])
 
     @contextmanager
     def call(self) -> Iterator[Callable[[Path], Outcome]]:

@@ -11,12 +11,12 @@ from pydicom.sr.codedict import codes
 from bt_runtime.decision import ANY_TUMOUR, MeasuredLesion, StudyResult
 from bt_runtime.model import ModelInfo
 from bt_runtime.reasons import ReasonCode
+from bt_runtime.reports.heading import NOTICE, PRODUCT, REFERENCES, Edition, derived_uid, short, stub
 from bt_runtime.reports.key_images import KeyImage, series_title
 from bt_runtime.reports.stored import stored_slice
 from bt_runtime.reports.tables import verdict
 from bt_runtime.scans import Frame
 from bt_runtime.serve.disk import digest
-from bt_runtime.serve.heading import NOTICE, PRODUCT, REFERENCES, Edition, derived_uid, short, stub
 
 _SCHEME = "99BTEDGE"
 _SERIES_NUMBER = 9900
@@ -62,15 +62,6 @@ def reference(document: Dataset) -> dict[str, str]:
     return {keyword: str(document.get(keyword)) for keyword in REFERENCES}
 
 
-def evidence_for(frame: Frame, edition: Edition) -> Dataset:
-    """The stored image that holds a slice."""
-    return edition.evidence(
-        SOPClassUID=frame.sop_class,
-        SOPInstanceUID=frame.instance_uid or derived_uid(frame.file.name),
-        SeriesInstanceUID=frame.identity.series_uid,
-    )
-
-
 def _group(
     edition: Edition,
     number: int,
@@ -93,7 +84,7 @@ def _group(
         group = sr.MeasurementsAndQualitativeEvaluations(**content)
     else:
         frame, box, _ = stored_slice(picture.series, picture.slice_index)
-        image = evidence_for(frame, edition)
+        image = edition.evidence_for(frame)
         source = image.SOPClassUID, image.SOPInstanceUID, None if frame.in_file is None else [frame.in_file + 1]
         if box and picture.series.is_tumour:
             x0, y0, x1, y1 = box
@@ -124,7 +115,7 @@ def _document(edition: Edition, groups: list[Any], frames: list[Frame], finding:
     content = sr.MeasurementReport(context, codes.LN.MRIUnspecifiedBodyRegion, groups, title)
     of_files = {frame.file.source: frame for frame in frames}.values()
     document = sr.ComprehensiveSR(
-        [evidence_for(frame, edition) for frame in of_files] or [edition.evidence()],
+        [edition.evidence_for(frame) for frame in of_files] or [edition.evidence()],
         content[0],
         edition.uid("reports"),  # a PACS keeps a series' first description, so each revision has its own
         _SERIES_NUMBER,

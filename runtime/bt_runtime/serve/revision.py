@@ -1,21 +1,29 @@
 """All that one telling of an exam's answer consists of: its record, its key images, and what is sent."""
 
 import json
+import logging
+from collections.abc import Iterator
 from datetime import datetime
 from pathlib import Path
 from typing import NamedTuple
 
 import cv2
+from pydicom import Dataset
 
 from bt_runtime.decision import StudyResult
+from bt_runtime.errors import ScanError
+from bt_runtime.reports.heading import Edition, Heading, encoded
 from bt_runtime.reports.key_images import KeyImage, key_images
+from bt_runtime.reports.segmentation import segmentation
 from bt_runtime.serve import outbox, summary
 from bt_runtime.serve.captures import captures
 from bt_runtime.serve.config import Config
-from bt_runtime.serve.heading import Edition, Heading, encoded
+from bt_runtime.serve.exams import Answered, Mask
 from bt_runtime.serve.live import Loaded
 from bt_runtime.serve.reports import reference, report, withdrawal
 from bt_runtime.serve.spool import Record, Spool
+
+log = logging.getLogger(__name__)
 
 _PICTURE_SIZE = 512
 
@@ -32,11 +40,12 @@ def make_revision(
     key: str,
     earlier: Record,
     known: Record,
-    study: StudyResult | None,
+    answered: Answered,
     heading: Heading | None,
 ) -> Revision:
     """`known` holds the keys of the new record that the caller has worked out."""
     info, number, folder = model.classifier.info, earlier["revision"] + 1, spool.results / key
+    study = answered.study
     had_answer = bool(earlier.get("is_withdrawn") or (earlier.get("study") or {}).get("label"))
     is_withdrawn = study is None or (study.label is None and had_answer)
     pictures = key_images(study, info, _PICTURE_SIZE) if study else []
@@ -67,6 +76,7 @@ def make_revision(
             documents = [withdrawal(edition)]
         else:
             documents = [report(study, pictures, edition), *captures(study, pictures, edition)]
+            documents += _segmentations(answered.masks, edition)
         record["reports"] = [*earlier["reports"], {"reference": reference(documents[0])}]
         sent += [(encoded(one), index, outbox.DICOM) for index, one in enumerate(documents)]
     # Whoever was told of a finding is also told what became of it.
@@ -76,6 +86,15 @@ def make_revision(
     record["is_sent"] = bool(sent)
     files |= {spool.outbox.folder / outbox.name_for(key, number, index, ending): data for data, index, ending in sent}
     return Revision(record, files)
+
+
+def _segmentations(masks: list[Mask], edition: Edition) -> Iterator[Dataset]:
+    for series, voxels in masks:
+        try:
+            yield segmentation(series.frames, voxels, edition)
+        except (ScanError, ValueError) as error:  # the report still goes out
+            reason = error if isinstance(error, ScanError) else "highdicom refuses its tags"  # and may quote one
+            log.warning("exam %s: a series' mask is not sent: %s", edition.key, reason)
 
 
 def _file(revision: int, index: int) -> str:

@@ -5,11 +5,11 @@ import time
 from collections.abc import Iterator
 
 from bt_runtime.errors import ScanError
+from bt_runtime.reports.heading import Heading
 from bt_runtime.serve import metrics
 from bt_runtime.serve.config import Config
 from bt_runtime.serve.disk import digest
 from bt_runtime.serve.exams import answer_exam
-from bt_runtime.serve.heading import Heading
 from bt_runtime.serve.live import LiveModel
 from bt_runtime.serve.revision import Revision, make_revision
 from bt_runtime.serve.spool import Record, Spool
@@ -81,18 +81,19 @@ class Worker:
             heading = Heading.read(spool.results / key / earlier["heading"])
         # All that a report follows from. The same exam, sent again to the same model, needs no second one.
         names = sorted(path.name for path in images)
-        destinations = self._config.send_to, self._config.webhook
+        with_masks = self._config.send_masks and model.classifier.info.has_mask
+        destinations = self._config.send_to, self._config.webhook, *["masks"] * with_masks
         facts = names, sorted(set(shortfalls)), heading and heading.values(), model.checksum, destinations
         fingerprint = digest(ascii(facts))
         if fingerprint == earlier.get("fingerprint") and not moved:
             log.info("exam %s came again unchanged; revision %d stands", key, earlier["revision"])
             return None
 
-        answered = answer_exam(model.classifier, images, earlier, moved, shortfalls)
+        answered = answer_exam(model.classifier, images, earlier, moved, shortfalls, with_masks)
         if answered.study and not earlier["revision"] and all(one.status == "error" for one in answered.study.series):
             raise ScanError(f"none of it can be read: {answered.study.reason}")
         record = {"fingerprint": fingerprint, "images": names, "series_images": answered.series_images}
-        return make_revision(spool, self._config, model, key, earlier, record, answered.study, heading)
+        return make_revision(spool, self._config, model, key, earlier, record, answered, heading)
 
     def _set_aside(self, key: str, changed: float, reason: str) -> None:
         if folder := self._spool.set_aside(key, reason, changed):

@@ -1,4 +1,4 @@
-"""What every DICOM object that we send starts with: whose study it is, and which telling of its answer."""
+"""What every DICOM object that we make starts with: whose study it is, and which telling of its answer."""
 
 import contextlib
 import io
@@ -6,19 +6,20 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO, cast
 
-import pydicom
 from pydicom import DataElement, Dataset, uid
+from pydicom.filereader import read_partial
 from pydicom.multival import MultiValue
+from pydicom.tag import Tag
 
 from bt_runtime import __version__
 from bt_runtime.model import ModelInfo
+from bt_runtime.scans import File, Frame, find_files
 from bt_runtime.scans.dicom_tags import Tags
 from bt_runtime.scans.formats import DICOM, sniff
 
 PRODUCT = "bt-edge"
-RESULT_CLASSES = (uid.ComprehensiveSRStorage, uid.SecondaryCaptureImageStorage)
 NOTICE = "For research use only. Not a medical device. No person has verified this result."
 REFERENCES = ("SOPClassUID", "SOPInstanceUID", "SeriesInstanceUID", "StudyInstanceUID")
 
@@ -28,6 +29,9 @@ _REQUIRED = (
 )
 _COPIED = (*_REQUIRED, "IssuerOfPatientID", "StudyDescription")
 _UTF_8 = "ISO_IR 192"
+_ALWAYS_LOSSY = (uid.JPEGBaseline8Bit, uid.JPEGExtended12Bit)
+_LOSSY_TAGS = ("LossyImageCompression", "LossyImageCompressionRatio", "LossyImageCompressionMethod")
+_LAST_TAG = Tag("LossyImageCompressionMethod")  # an enhanced file's frames are described later, and are slow to parse
 
 
 @dataclass(frozen=True)
@@ -47,7 +51,12 @@ class Heading:
 
     @classmethod
     def read(cls, path: Path) -> "Heading":
-        source, tags = pydicom.dcmread(path, stop_before_pixels=True, force=True), Dataset()
+        (file,) = find_files(str(path))
+        return cls.of_file(file)
+
+    @classmethod
+    def of_file(cls, file: File) -> "Heading":
+        source, tags, path = header_of(file), Dataset(), Path(file.source)
         tags.SpecificCharacterSet = _UTF_8
         for keyword in (*_COPIED, *REFERENCES):  # as they are, however they are spelled, so that the PACS files them
             with contextlib.suppress(KeyError, ValueError, TypeError):
@@ -79,7 +88,7 @@ class Edition:
 
     key: str
     content: str  # stands for all that the answer follows from
-    revision: int
+    revision: int  # 0 outside the service, where an answer is told once
     time: datetime
     info: ModelInfo
     model_version: str
@@ -94,9 +103,17 @@ class Edition:
         own = {keyword: self.heading.tags[keyword].value for keyword in REFERENCES}
         return stub(own | {keyword: value for keyword, value in references.items() if value})
 
+    def evidence_for(self, frame: Frame) -> Dataset:
+        """The stored image that holds a slice."""
+        return self.evidence(
+            SOPClassUID=frame.sop_class,
+            SOPInstanceUID=instance_uid_of(frame),
+            SeriesInstanceUID=frame.identity.series_uid,
+        )
+
     def equipment(self, finding: str) -> dict[str, Any]:
         """For highdicom. The description is what a PACS shows in its list of series."""
-        ending = f", rev {self.revision}, RESEARCH USE ONLY"
+        ending = (f", rev {self.revision}" if self.revision else "") + ", RESEARCH USE ONLY"
         return {
             "manufacturer": PRODUCT,
             "manufacturer_model_name": short(self.info.name),
@@ -114,6 +131,29 @@ class Edition:
         dataset.ContentDate = dataset.InstanceCreationDate = dataset.SeriesDate = f"{self.time:%Y%m%d}"
         dataset.ContentTime = dataset.InstanceCreationTime = dataset.SeriesTime = f"{self.time:%H%M%S}"
         return dataset
+
+
+def model_version(info: ModelInfo, checksum: str) -> str:
+    return f"{info.precision} {checksum[:12]}"
+
+
+def header_of(file: File) -> Dataset:
+    """As far as the tags that we copy."""
+    stream, _ = file.open()
+    with stream:
+        return read_partial(cast(BinaryIO, stream), lambda tag, _vr, _length: tag > _LAST_TAG, force=True)
+
+
+def instance_uid_of(frame: Frame) -> str:
+    return frame.instance_uid or derived_uid(frame.file.name)
+
+
+def inherit_losses(derived: Dataset, source: Dataset) -> None:
+    """What the source's pixels have lost to compression, an image that is made from them has lost too."""
+    if source.get("LossyImageCompression") == "01" or source.file_meta.get("TransferSyntaxUID") in _ALWAYS_LOSSY:
+        for keyword in filter(source.__contains__, _LOSSY_TAGS):
+            derived.add(source[keyword])
+        derived.LossyImageCompression = "01"
 
 
 def is_ours(tags: Tags) -> bool:
