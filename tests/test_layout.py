@@ -19,6 +19,7 @@ OPTIONAL = {
     "serve": {"aiohttp", "prometheus_client", "pynetdicom", "tomli", "tomllib"},
     "cohort": {"distributed"},
     "engines/openvino.py": {"openvino"},
+    "model/series_part.py": {"onnx"},
     "peers": {"bt_export", "openvino", "pywt", "skimage", "sklearn", "threadpoolctl", "torch"},
 }
 

@@ -21,6 +21,7 @@ from bt_runtime.model import load_model
 from bt_runtime.support import atomic_write
 
 _DEVICES = Path(__file__).resolve().parents[1]
+_EXTRAS = ("serve", "openvino", "tensorrt-rtx", "jetson", "cluster")
 _NEWEST_GLIBC = 35  # 2.35, as in Ubuntu 22.04 and JetPack 6
 
 
@@ -29,7 +30,7 @@ def main() -> int:
     parser = new_parser("build.py", __doc__, example)
     parser.add_argument("--arch", choices=("x86_64", "aarch64"), default="x86_64")
     parser.add_argument("--python", default="{}.{}".format(*sys.version_info), metavar="3.N", help="the device's")
-    parser.add_argument("--extras", nargs="+", default=[], choices=("serve", "openvino", "tensorrt-rtx", "cluster"))
+    parser.add_argument("--extras", nargs="+", default=[], choices=_EXTRAS)
     parser.add_argument("--model", metavar="FILE|NAME", help="default: the default model")
     parser.add_argument("--output", type=Path, metavar="FILE", help="default: bt-edge-ARCH.tar")
     parser.set_defaults(run=_build)
@@ -37,14 +38,16 @@ def main() -> int:
 
 
 def _build(options: argparse.Namespace) -> int:
-    model, output = load_model(options.model), options.output or Path(f"bt-edge-{options.arch}.tar")
+    is_jetson = "jetson" in options.extras
+    model = load_model(options.model, "tensorrt" if is_jetson else "auto")
+    output = options.output or Path(f"bt-edge-{options.arch}.tar")
     with tempfile.TemporaryDirectory() as scratch, atomic_write(output) as stream:
         folder = Path(scratch, "bt-edge")
         _collect_wheels(folder / "wheels", options)
         (folder / "model.onnx").write_bytes(model.data)
-        (folder / "target").write_text(f"{options.python} {options.arch}\n")
+        (folder / "target").write_text(f"{options.python} {options.arch}{' jetson' * is_jetson}\n")
         shutil.copytree(_DEVICES / "profiles", folder / "profiles")
-        for name in ("bundle/install.sh", "systemd/bt-serve.service"):
+        for name in ("bundle/install.sh", "systemd/bt-serve.service", "systemd/gpu.conf"):
             shutil.copy(_DEVICES / name, folder)
         files = sorted(path for path in folder.rglob("*") if path.is_file())
         sums = (f"{hashlib.sha256(path.read_bytes()).hexdigest()}  {path.relative_to(folder)}\n" for path in files)

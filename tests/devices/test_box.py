@@ -47,6 +47,20 @@ def test_the_unit_is_valid_and_hardened(tmp_path):
     assert subprocess.run(scoring, capture_output=True).returncode == 0
 
 
+def test_the_drop_in_opens_the_devices_that_the_unit_closes(tmp_path):
+    def closing_devices():
+        scoring = [tool("systemd-analyze"), "security", "--offline=true", "--json=short", unit]
+        done = subprocess.run(scoring, capture_output=True, text=True)
+        assert "gpu.conf" not in done.stderr
+        holding = {row["json_field"] for row in json.loads(done.stdout) if row["set"]}
+        return holding & {"PrivateDevices", "PrivateUsers", "ProtectClock", "SupplementaryGroups"}
+
+    unit = put(tmp_path / "bt-serve.service", (ROOT / "devices/systemd/bt-serve.service").read_bytes())
+    assert len(closing_devices()) == 4
+    put(tmp_path / "bt-serve.service.d/gpu.conf", (ROOT / "devices/systemd/gpu.conf").read_bytes())
+    assert closing_devices() == set()
+
+
 @pytest.mark.parametrize("path", sorted(ROOT.glob("devices/profiles/*.json")), ids=lambda path: path.stem)
 def test_a_shipped_profile_names_a_model_that_its_engine_runs(path):
     profile = load_profile(path)

@@ -44,4 +44,4 @@ def test_it_runs_and_builds(backbone, name):
         error = np.linalg.norm(outputs["features"] - expected) / np.linalg.norm(expected)
         assert error < {"fp32": 1e-4, "fp16": 0.01}.get(name, 0.15)
     if name in ENGINES["tensorrt"].precisions:
-        assert tensorrt_plans.build(pytest.importorskip("tensorrt_rtx"), stamped(graph, info), for_this_gpu=False)
+        assert tensorrt_plans.build(pytest.importorskip("tensorrt_rtx"), stamped(graph, info), capability=None)

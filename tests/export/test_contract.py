@@ -97,10 +97,10 @@ def test_it_runs(model, engine):
 def test_it_builds_for_tensorrt(model):
     trt, (model, _) = pytest.importorskip("tensorrt_rtx"), model
     if model.info.precision in ENGINES["tensorrt"].precisions:
-        assert len(tensorrt_plans.build(trt, model, for_this_gpu=False)) > 1000
+        assert len(tensorrt_plans.build(trt, model, capability=None)) > 1000
     else:  # the table must not rule out more than TensorRT does
         with pytest.raises(Exception, match="TensorRT"):
-            tensorrt_plans.build(trt, model, for_this_gpu=False)
+            tensorrt_plans.build(trt, model, capability=None)
 
 
 def test_a_torch_module_and_named_classes(tmp_path):

@@ -74,7 +74,7 @@ def test_a_recipe_trains_exports_matches_and_builds(name, classes_folder, tmp_pa
         from_files = np.array([list(results[row].probabilities.values()) for row in answered])
         assert from_files == pytest.approx(outputs["probabilities"][answered], abs=1e-4)
     assert np.ptp(Explainer(model, outputs).heat(images[0], 0)) == pytest.approx(1)
-    assert tensorrt_plans.build(pytest.importorskip("tensorrt_rtx"), model, for_this_gpu=False)
+    assert tensorrt_plans.build(pytest.importorskip("tensorrt_rtx"), model, capability=None)
 
 
 def test_parameter_counts():

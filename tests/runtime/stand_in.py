@@ -20,6 +20,10 @@ class Driver:
     CUresult = Status
     CUstream_flags = SimpleNamespace(CU_STREAM_NON_BLOCKING=1)
     CUstreamCaptureMode = SimpleNamespace(CU_STREAM_CAPTURE_MODE_THREAD_LOCAL=1)
+    CUdevice_attribute = SimpleNamespace(
+        CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR=0, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR=1
+    )
+    capability, version, retained = (8, 6), 13000, 0
 
     def __init__(self):
         self.calls, self.failing, self.live, self.name = [], set(), {}, b"Stand-in GPU"
@@ -57,7 +61,7 @@ class Driver:
     def _free(self, handle):
         del self.live[handle]
 
-    captured_part = slice(None)  # of the work, in the graphs that are captured from now on
+    left_out = slice(0)  # of the work, in the graphs that are captured from now on
 
     def _cuInit(self, flags):
         assert flags == 0
@@ -68,11 +72,21 @@ class Driver:
     def _cuDeviceGetName(self, length, device):
         return self.name.ljust(length, b"\0")
 
+    def _cuDeviceGetAttribute(self, attribute, device):
+        return self.capability[attribute]
+
+    def _cuDriverGetVersion(self):
+        return self.version
+
     def _cuDevicePrimaryCtxRetain(self, device):
-        return self._new("context", None)
+        self.retained += 1
+        self.live[0] = "context", None
+        return 0
 
     def _cuDevicePrimaryCtxRelease(self, device):
-        self._free(next(handle for handle, (kind, _) in self.live.items() if kind == "context"))
+        self.retained -= 1
+        if not self.retained:
+            self._free(0)
 
     def _cuCtxSetCurrent(self, context):
         self._thread.entered = self.live[context][0] == "context"
@@ -103,7 +117,9 @@ class Driver:
 
     def _cuStreamEndCapture(self, stream):
         self._thread.capturing = False
-        return self._new("graph", self.capturing.pop(stream)[self.captured_part])
+        work = self.capturing.pop(stream)
+        del work[self.left_out]
+        return self._new("graph", work)
 
     def _cuGraphInstantiate(self, graph, flags):
         return self._new("launchable", self.live[graph][1])
@@ -142,12 +158,17 @@ class Context:
         if "execute_async_v3" in self._driver.failing or (is_captured and "capture" in self._driver.failing):
             return False
         self._has_run = True
-        self._driver.enqueue(stream_handle, self._compute)
+        self._driver.enqueue(stream_handle, self._first_layer)
+        self._driver.enqueue(stream_handle, self._other_layers)
         return True
 
-    def _compute(self):
+    def _first_layer(self):
+        size = self._batch * np.prod(self._engine.shapes["images"][1:])
+        self._scratch[:size] = self._driver.memory(self._addresses["images"], size, "device")
+
+    def _other_layers(self):
         shape = (self._batch, *self._engine.shapes["images"][1:])
-        images = self._driver.memory(self._addresses["images"], np.prod(shape), "device").reshape(shape)
+        images = self._scratch[: np.prod(shape)].reshape(shape)
         names = list(self._engine.shapes)[1:]
         for name, values in zip(names, self._engine.session.run(names, {"images": images}), strict=True):
             target = self._driver.memory(self._addresses[name], values.nbytes, "device")
@@ -171,7 +192,7 @@ class RuntimeConfig:
 
 
 class Engine:
-    device_memory_size_v2 = 4096
+    device_memory_size_v2 = 32 * 256 * 256
 
     def __init__(self, driver, onnx_data):
         self.driver, self.session = driver, onnxruntime.InferenceSession(onnx_data)

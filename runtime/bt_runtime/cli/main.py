@@ -11,7 +11,7 @@ import bt_models
 from bt_runtime.classifier import Classifier
 from bt_runtime.cli import model_options, predict
 from bt_runtime.cli.command import add_command, add_engine_arguments, new_parser, run_command
-from bt_runtime.engines import ENGINES, installed, selftest
+from bt_runtime.engines import ENGINES, check_every_size, installed
 from bt_runtime.errors import BtError, EngineError, UnavailableError, missing_extra
 from bt_runtime.model import load_model
 from bt_runtime.serve import config
@@ -101,7 +101,7 @@ def _selftest(options: argparse.Namespace) -> int:
         for backend in [options.backend] if options.backend else installed():
             try:
                 engine = Classifier(model, backend, allow_untrained=True, **_engine_options(options)).engine
-                error = selftest.check(engine, model.info.self_test)
+                error = check_every_size(engine, model.info.self_test)
                 verdict, detail = "pass", f"{engine.description}: features within {error:.3%}"
             except EngineError as fault:
                 verdict, detail = "skip" if isinstance(fault, UnavailableError) else "FAIL", str(fault)

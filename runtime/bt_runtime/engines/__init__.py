@@ -2,6 +2,7 @@
 
 from bt_runtime.engines.base import Engine, Mode, Outputs, Settings
 from bt_runtime.engines.profile import Profile, default_path, load_profile
+from bt_runtime.engines.selftest import check_every_size, wrong_labels
 from bt_runtime.engines.table import ENGINES, check_precision, choose_engine, installed
 
 __all__ = [
@@ -11,9 +12,11 @@ __all__ = [
     "Outputs",
     "Profile",
     "Settings",
+    "check_every_size",
     "check_precision",
     "choose_engine",
     "default_path",
     "installed",
     "load_profile",
+    "wrong_labels",
 ]

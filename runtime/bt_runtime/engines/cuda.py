@@ -9,7 +9,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from bt_runtime.errors import EngineError, UnavailableError, first_line, missing_extra
+from bt_runtime.engines import nvidia
+from bt_runtime.errors import EngineError, UnavailableError, first_line
+
+_NO_ACCESS = (
+    "install NVIDIA's driver 580 or later (on a Jetson, JetPack 6), put this user in the groups video and render, "
+    "and give a service the drop-in gpu.conf"
+)
 
 
 class Gpu:
@@ -21,15 +27,21 @@ class Gpu:
         try:
             self.driver = import_module("cuda.bindings.driver")
         except ImportError as error:
-            raise UnavailableError(missing_extra("cuda-bindings", "tensorrt")) from error
+            raise UnavailableError(nvidia.not_installed("cuda-bindings")) from error
         try:
             self.call("cuInit", 0)
             device = self.call("cuDeviceGet", int(number or 0))
         except (EngineError, RuntimeError) as error:  # the latter: no driver library
+            advice = f"; {_NO_ACCESS}" if nvidia.is_present() else ""
             raise UnavailableError(
-                f"TensorRT needs an NVIDIA GPU and its driver, and found none: {first_line(error)}"
+                f"TensorRT needs an NVIDIA GPU and its driver, and found none: {first_line(error)}{advice}"
             ) from error
         self.name: str = self.call("cuDeviceGetName", 128, device).partition(b"\0")[0].decode()
+        kinds = self.driver.CUdevice_attribute
+        major = self.call("cuDeviceGetAttribute", kinds.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, device)
+        minor = self.call("cuDeviceGetAttribute", kinds.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, device)
+        self.capability: int = 10 * major + minor
+        self.cuda_version: int = self.call("cuDriverGetVersion")
         self._context = self.call("cuDevicePrimaryCtxRetain", device)
         self._owned = ExitStack()
         self._owned.callback(self.driver.cuDevicePrimaryCtxRelease, device)

@@ -3,6 +3,8 @@
 import logging
 import weakref
 from contextlib import suppress
+from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 from queue import SimpleQueue
 from typing import Any
@@ -10,12 +12,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from bt_runtime.engines import check_precision
+from bt_runtime.engines import check_precision, nvidia
 from bt_runtime.engines import tensorrt_plans as plans
 from bt_runtime.engines.base import Outputs, Settings
 from bt_runtime.engines.cuda import Gpu
 from bt_runtime.engines.tensorrt_plans import MAX_BATCH, checked
-from bt_runtime.errors import EngineError
+from bt_runtime.errors import EngineError, UnavailableError
 from bt_runtime.model import INPUT, Model
 
 log = logging.getLogger(__name__)
@@ -67,11 +69,17 @@ class _Lane:
         self._gpu.call("cuStreamSynchronize", self._stream)
         right = {name: array[:size].copy() for name, array in self._host.items()}
         if (graph := self._gpu.capture(self._stream, lambda: self._enqueue(context, size))) is None:
+            log.warning("no CUDA graph can be captured for %d slices, so they run without one", size)
             return None
 
-        for name, array in self._host.items():  # so that nothing right is left in any buffer
-            array[:size] = ~right[name] if name == INPUT else np.nan
-            self._gpu.call("cuMemcpyHtoDAsync", self._device[name], array.ctypes.data, right[name].nbytes, self._stream)
+        # Leave nothing right anywhere: other images spoil the input and the layers' scratch memory, and NaN the rest.
+        self._host[INPUT][:size] = ~right[INPUT]
+        self._enqueue(context, size)
+        self._gpu.call("cuStreamSynchronize", self._stream)
+        for name in self._outputs:
+            spoiled = self._host[name][:size]
+            spoiled.fill(np.nan)
+            self._gpu.call("cuMemcpyHtoDAsync", self._device[name], spoiled.ctypes.data, spoiled.nbytes, self._stream)
         self._gpu.call("cuStreamSynchronize", self._stream)
         self._host[INPUT][:size] = right[INPUT]
         self._gpu.call("cuGraphLaunch", graph, self._stream)
@@ -121,7 +129,10 @@ class TensorRt:
         lanes: list[_Lane] = []
         keep_alive: list[Any] = []
         weakref.finalize(self, _close, gpu, lanes, keep_alive)
-        trt = plans.library()
+        trt = _library()
+        nvidia.check_fits(trt, gpu.name, gpu.capability, gpu.cuda_version)
+        if model.info.series_part and not find_spec("onnx"):
+            raise UnavailableError(nvidia.not_installed("onnx, which decides a series without onnxruntime,"))
         keep_alive.append(checked(trt, trt.Runtime(plans.logger(trt)), "start"))  # it must outlive its engine
         engine = _deserialised(trt, keep_alive[0], model, gpu, settings.cache_dir)
         self.streams = min(settings.threads, 2) if settings.mode == "throughput" else 1
@@ -142,14 +153,23 @@ class TensorRt:
 def build_ahead(model: Model, device: str | None, cache_dir: Path | None) -> Path:
     """Put the model's plan in the cache, and give its path."""
     check_precision("tensorrt", model)
-    trt = plans.library()
+    trt = _library()
     gpu = Gpu(device) if device or not plans.is_rtx(trt) else None
     try:
-        plan = plans.build(trt, model, for_this_gpu=gpu is not None)
+        if gpu:
+            nvidia.check_fits(trt, gpu.name, gpu.capability, gpu.cuda_version)
+        plan = plans.build(trt, model, gpu.capability if gpu else None)
     finally:
         if gpu:
             gpu.close()
     return plans.PlanCache(trt, model, cache_dir).store(gpu.name if gpu else None, plan)
+
+
+def _library() -> Any:
+    for name in ("tensorrt", "tensorrt_rtx"):
+        if find_spec(name):
+            return import_module(name)
+    raise UnavailableError(nvidia.not_installed("TensorRT"))
 
 
 def _deserialised(trt: Any, runtime: Any, model: Model, gpu: Gpu, cache_dir: Path | None) -> Any:
@@ -157,7 +177,7 @@ def _deserialised(trt: Any, runtime: Any, model: Model, gpu: Gpu, cache_dir: Pat
     for plan in cache.stored(gpu.name):
         if (engine := runtime.deserialize_cuda_engine(plan)) is not None:
             return engine
-    plan = plans.build(trt, model, for_this_gpu=True)
+    plan = plans.build(trt, model, gpu.capability)
     engine = checked(trt, runtime.deserialize_cuda_engine(plan), "load the engine that it built")
     try:
         cache.store(gpu.name, plan)

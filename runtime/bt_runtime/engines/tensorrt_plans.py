@@ -4,26 +4,17 @@ import hashlib
 import os
 from collections.abc import Iterator
 from functools import cache
-from importlib import import_module
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from bt_runtime import __version__
-from bt_runtime.errors import EngineError, UnavailableError, missing_extra
+from bt_runtime.errors import EngineError
 from bt_runtime.model import INPUT, Model
 from bt_runtime.support import atomic_write
 
 MAX_BATCH = 32
 _RTX = "tensorrt_rtx"
 _DIGEST_BYTES = 32
-
-
-def library() -> Any:
-    for name in ("tensorrt", _RTX):
-        if find_spec(name):
-            return import_module(name)
-    raise UnavailableError(missing_extra("TensorRT", "tensorrt-rtx"))
 
 
 def is_rtx(trt: Any) -> bool:
@@ -52,8 +43,8 @@ def checked(trt: Any, result: Any, what: str) -> Any:
     return result
 
 
-def build(trt: Any, model: Model, for_this_gpu: bool) -> bytes:
-    """The precision is the file's own. Without a GPU, `tensorrt-rtx` builds for all the GPUs that it knows."""
+def build(trt: Any, model: Model, capability: int | None) -> bytes:
+    """The precision is the file's own. `tensorrt-rtx` builds for this compute capability, or for its default ones."""
     builder = checked(trt, trt.Builder(logger(trt)), "start")
     strongly_typed = 1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED)
     network = checked(trt, builder.create_network(strongly_typed), "create a network")
@@ -64,9 +55,10 @@ def build(trt: Any, model: Model, for_this_gpu: bool) -> bytes:
     config.clear_flag(trt.BuilderFlag.TF32)  # it can flip a nearest neighbour or a tree's split
     if is_rtx(trt):
         config.set_flag(trt.BuilderFlag.REQUIRE_USER_ALLOCATION)  # or its runs can't be captured
-    if for_this_gpu and is_rtx(trt):
+    if capability and is_rtx(trt):
         config.num_compute_capabilities = 1
-        checked(trt, config.set_compute_capability(trt.ComputeCapability.CURRENT, 0), "target this GPU")
+        target = getattr(trt.ComputeCapability, f"SM{capability}")
+        checked(trt, config.set_compute_capability(target, 0), "target this GPU")
     profile, shape = checked(trt, builder.create_optimization_profile(), "create a profile"), model.info.input_shape
     profile.set_shape(INPUT, (1, *shape), (MAX_BATCH // 2, *shape), (MAX_BATCH, *shape))
     checked(trt, config.add_optimization_profile(profile) >= 0, "take the batch profile")

@@ -31,7 +31,8 @@ class Workers:
         self.process = os.getpid()
         self.backend, self.engine = choose_engine(backend, model, settings)
         self._info, self._threads = model.info, settings.threads
-        self._head = SeriesHead(model.info.series_part) if model.info.series_part else None
+        in_numpy = self.backend == "tensorrt"  # onnxruntime can crash on a Jetson just by being loaded
+        self._head = SeriesHead(model.info.series_part, in_numpy) if model.info.series_part else None
         most = self.engine.batch_size
         self._batch_size = min(most, -(-batch_size // self.engine.streams)) if batch_size else most  # of one call
         self._pool = ThreadPoolExecutor(settings.threads, "bt-edge")
