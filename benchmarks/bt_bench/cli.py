@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
-from bt_bench import paper, peers, sensors
+from bt_bench import device, paper, peers, sensors
 from bt_bench.case import Report
 from bt_bench.compare import compare
 from bt_bench.plan import Bench, choose_models, is_variant
@@ -27,12 +27,14 @@ _ENDINGS = {".md": "markdown", ".csv": "csv", ".json": "json"}
 
 def main(arguments: Sequence[str] | None = None) -> int:
     arguments = sys.argv[1:] if arguments is None else arguments
+    if list(arguments[:1]) == ["device"]:
+        return device.main(arguments[1:])
     if is_comparing := list(arguments[:1]) == ["compare"]:
         description = "Set the JSON results of several devices side by side."
         parser = new_parser("bt-bench compare", description, "bt-bench compare pi.json jetson.json")
         parser.add_argument("files", nargs="+", type=Path, metavar="FILE.json")
     else:
-        description = "Measure latency, throughput and memory by batch size. See also: bt-bench compare --help"
+        description = "Measure latency, throughput and memory by batch size. See also: bt-bench compare|device --help"
         parser = new_parser("bt-bench", description, "bt-bench --batch-sizes 1,8 --max-p99-ms 20 --save-profile")
         _add_arguments(parser)
     parser.add_argument("--format", choices=FORMATS, help="default: by --output's ending, or else table")

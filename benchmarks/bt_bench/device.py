@@ -21,7 +21,7 @@ from bt_bench.child import apart
 from bt_bench.tables import FORMATS
 from bt_runtime import Classifier
 from bt_runtime.cli import new_parser, run_command, say, text_output
-from bt_runtime.engines import ENGINES, check_every_size, wrong_labels
+from bt_runtime.engines import ENGINES, check_every_size, has_nvidia_gpu, wrong_labels
 from bt_runtime.errors import BtError, UnavailableError
 from bt_runtime.model import load_model
 from bt_runtime.phantom import head_phantom, head_volume
@@ -30,6 +30,7 @@ from bt_runtime.support import read_text
 _PAPERS_MODEL = "mica"
 _PICTURES, _LESIONS_MM = 16, (0, 30)
 _DRIVERS = {"NVIDIA driver": Path("/proc/driver/nvidia/version"), "Jetson": Path("/etc/nv_tegra_release")}
+_COLUMNS = ("model", "engine", "result", "batch sizes", "features off %", "probabilities off", "wrong labels")
 _TITLE = "The self-test at every batch size, and generated scans against the CPU"
 
 
@@ -62,7 +63,11 @@ def _run(options: argparse.Namespace) -> int:
     FORMATS["table"](report, sys.stdout)
     say(f"saved this in {options.output}; it holds no scan, and can be attached to a bug report")
     results = {one["result"] for one in checks}
-    return int("FAIL" in results or "pass" not in results or any(row.error for row in report.rows))
+    passing = {one["engine"] for one in checks if one["result"] == "pass"}
+    if has_nvidia_gpu() and "tensorrt" not in passing and (options.device or "0").isdecimal():
+        say("no model has run on the NVIDIA GPU; the rows of tensorrt say why")
+        return 1
+    return int("FAIL" in results or not passing or any(row.error for row in report.rows))
 
 
 def _checks(models: list[str], device: str | None) -> list[Record]:
@@ -72,7 +77,7 @@ def _checks(models: list[str], device: str | None) -> list[Record]:
     rows = []
     for (name, engine), one in found.items():
         on_cpu = (found[name, other] for other in ENGINES if " on CPU" in found[name, other].get("on", ""))
-        rows.append({"model": name, "engine": engine} | _judged(one, next(on_cpu, None)))
+        rows.append(dict.fromkeys(_COLUMNS) | {"model": name, "engine": engine} | _judged(one, next(on_cpu, None)))
     return rows
 
 

@@ -1,6 +1,7 @@
 """The three engines behind one protocol, and the device profile that chooses among them."""
 
 from bt_runtime.engines.base import Engine, Mode, Outputs, Settings
+from bt_runtime.engines.nvidia import has_nvidia_gpu
 from bt_runtime.engines.profile import Profile, default_path, load_profile
 from bt_runtime.engines.selftest import check_every_size, wrong_labels
 from bt_runtime.engines.table import ENGINES, check_precision, choose_engine, installed
@@ -16,6 +17,7 @@ __all__ = [
     "check_precision",
     "choose_engine",
     "default_path",
+    "has_nvidia_gpu",
     "installed",
     "load_profile",
     "wrong_labels",

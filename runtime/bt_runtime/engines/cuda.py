@@ -32,7 +32,7 @@ class Gpu:
             self.call("cuInit", 0)
             device = self.call("cuDeviceGet", int(number or 0))
         except (EngineError, RuntimeError) as error:  # the latter: no driver library
-            advice = f"; {_NO_ACCESS}" if nvidia.is_present() else ""
+            advice = f"; {_NO_ACCESS}" if nvidia.has_nvidia_gpu() else ""
             raise UnavailableError(
                 f"TensorRT needs an NVIDIA GPU and its driver, and found none: {first_line(error)}{advice}"
             ) from error

@@ -19,8 +19,8 @@ def is_jetson() -> bool:
     return os.path.exists(ROOT / "etc/nv_tegra_release")
 
 
-def is_present() -> bool:
-    """Also without a driver, and in a service that may not open it. One that the user has hidden doesn't count."""
+def has_nvidia_gpu() -> bool:
+    """Whether one is there, even without a driver or the right to open it. One that the user hid doesn't count."""
     if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
         return False
     cards = (one.parent for one in ROOT.glob("sys/bus/pci/devices/*/class") if read_text(one).startswith(_DISPLAY))

@@ -55,7 +55,7 @@ def _say_why(chosen: str, faults: dict[str, EngineError], model: Model, settings
         if not isinstance(fault, UnavailableError):
             _warn_once(f"{name} is not used: {fault}")
     fault = faults.get("tensorrt", UnavailableError(nvidia.not_installed("TensorRT")))
-    if chosen != "tensorrt" and isinstance(fault, UnavailableError) and not settings.device and nvidia.is_present():
+    if chosen != "tensorrt" and isinstance(fault, UnavailableError) and not settings.device and nvidia.has_nvidia_gpu():
         is_cpu_model = model.info.precision not in ENGINES["tensorrt"].precisions
         advice = ". With --backend tensorrt, the default model is one that it runs" if is_cpu_model else ""
         _warn_once(f"the NVIDIA GPU is not used: {fault}{advice}")
