@@ -1,23 +1,29 @@
 """Every precision, for backbones of other kinds than the default's."""
 
+import os
 from functools import cache
 
 import numpy as np
 import pytest
 import torch
+from timm.models.densenet import DenseNet
 
+from bt_export.errors import ExportError
 from bt_export.fuse import fitted_images
 from bt_export.graph.body import Body
 from bt_export.graph.compose import join
+from bt_export.graph.untrained import export_untrained
 from bt_export.graph.verify import on_engines, stamped
 from bt_export.heads.fitting import softmax_head
 from bt_export.heads.lowering import Head, lower
-from bt_export.networks import LesionNet
-from bt_export.quantise import precision
-from bt_export.recipes.tables import Enhancement, Features, Network
+from bt_export.networks import LesionNet, backbones
+from bt_export.quantise import precision, trial
+from bt_export.recipes.tables import Enhancement, Features, Network, load_recipe
+from bt_runtime import Classifier
 from bt_runtime.engines import ENGINES, tensorrt_plans
 from bt_runtime.model import ModelInfo
 from tests.export.toys import CLASSES, toy
+from tests.helpers import put
 
 IMAGES = fitted_images([toy(CLASSES[seed % 3], seed)[0] for seed in range(48)], 64)
 
@@ -45,3 +51,24 @@ def test_it_runs_and_builds(backbone, name):
         assert error < {"fp32": 1e-4, "fp16": 0.01}.get(name, 0.15)
     if name in ENGINES["tensorrt"].precisions:
         assert tensorrt_plans.build(pytest.importorskip("tensorrt_rtx"), stamped(graph, info), capability=None)
+
+
+def test_a_densenet_runs_in_int8(monkeypatch, tmp_path):
+    monkeypatch.setitem(backbones._OURS, "small", lambda _: DenseNet(8, (3, 3), num_classes=0))
+    recipe = load_recipe("xcepfusion", ["network.backbone=small", "network.size=64"])
+    export_untrained(recipe, tmp_path / "m.onnx", precision="int8")
+    ours, theirs = (
+        Classifier(tmp_path / "m.onnx", name, allow_untrained=True).run(IMAGES)["features"]
+        for name in ("onnxruntime", "openvino")
+    )
+    assert np.linalg.norm(ours - theirs) < 0.05 * np.linalg.norm(ours)
+
+
+def test_an_engine_that_crashes_is_an_error(monkeypatch, tmp_path):
+    put(tmp_path / "openvino.py", b"import os, signal; os.kill(os.getpid(), signal.SIGSEGV)")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    monkeypatch.setattr(trial, "_survived", set())
+    body, head, _ = built("test_resnet")
+    info = ModelInfo("mine", CLASSES, "notumor", 64, "softmax", "int8")
+    with pytest.raises(ExportError, match=r"openvino crashed \(Segmentation fault\) on mine in int8"):
+        on_engines(join(precision.convert(body, "int8", IMAGES), head), info, IMAGES)

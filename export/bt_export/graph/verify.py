@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from bt_export.errors import ExportError
 from bt_export.heads.lowering import Head
+from bt_export.quantise.trial import check_survives
 from bt_runtime import Classifier
 from bt_runtime.engines import Outputs, installed
 from bt_runtime.model import FEATURES, INPUT, PROBABILITIES, Model, ModelInfo, metadata_for, parse_model
@@ -27,7 +28,10 @@ def stamped(graph: onnx.ModelProto, info: ModelInfo) -> Model:
 
 
 def classifiers(model: Model) -> dict[str, Classifier]:
-    return {name: Classifier(model, name, allow_untrained=True) for name in installed() if name in _CPU_ENGINES}
+    engines = [name for name in installed() if name in _CPU_ENGINES]
+    if model.info.precision != "fp32":
+        check_survives(model, engines)
+    return {name: Classifier(model, name, allow_untrained=True) for name in engines}
 
 
 def on_engines(graph: onnx.ModelProto, info: ModelInfo, images: NDArray[np.uint8]) -> dict[str, Outputs]:

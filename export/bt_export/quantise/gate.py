@@ -53,14 +53,11 @@ def lower_precision(
     width = body.graph.output[0].type.tensor_type.shape.dim[1].dim_value
     for attempt, (images, in_float) in enumerate(_attempts(body, info.precision, evidence.calibration), 1):
         lowered = precision.convert(body, info.precision, images, in_float)
-        heads = {"as fitted": head} | ({"refitted": refit(lowered)} if refit else {})
-        found = {
-            name: {
-                engine: scores(outputs[PROBABILITIES], evidence.allowed, info.classes)
-                for engine, outputs in on_engines(join(lowered, lower(one, width)), info, evidence.validation).items()
-            }
-            for name, one in heads.items()
-        }
+        heads = {"as fitted": head}
+        found = {"as fitted": _scores(join(lowered, lower(head, width)), info, evidence)}
+        if refit:  # only now that the engines have survived this body
+            heads["refitted"] = refit(lowered)
+            found["refitted"] = _scores(join(lowered, lower(heads["refitted"], width)), info, evidence)
         accuracy = {name: min(one["accuracy"] for one in engines.values()) for name, engines in found.items()}
         faults = {name: losses(reference, engines) for name, engines in found.items()}
         best = max(heads, key=lambda name: (not faults[name], accuracy[name]))
@@ -88,6 +85,11 @@ def losses(reference: dict[str, Any], by_engine: dict[str, dict[str, Any]]) -> l
             f"{name} falls {100 * loss:.2f} points on {engine}" for name, loss, most in measures if loss > most + 1e-9
         ]
     return faults
+
+
+def _scores(graph: onnx.ModelProto, info: ModelInfo, evidence: Evidence) -> dict[str, dict[str, Any]]:
+    found = on_engines(graph, info, evidence.validation)
+    return {engine: scores(outputs[PROBABILITIES], evidence.allowed, info.classes) for engine, outputs in found.items()}
 
 
 def _self_test_faults(graph: onnx.ModelProto, info: ModelInfo) -> list[str]:

@@ -82,8 +82,12 @@ def _trunk(body: onnx.ModelProto, operators: Collection[str], in_float: Collecti
             before.update(node.input)
     made_by = {node.output[0]: node for node in nodes if node.op_type == "Conv"}
     activated = {node.output[0] for node in nodes if node.op_type in _ACTIVATIONS}
+    normalised = {node.input[0] for node in nodes if node.op_type == "BatchNormalization"}
 
     def is_lowered(node: onnx.NodeProto) -> bool:
+        # As in a DenseNet. The norm is in float, so INT8 gains nothing here, and OpenVINO crashes on compiling it.
+        if node.op_type == "Concat" and node.output[0] in normalised and operators is _INT8_OPERATORS:
+            return False
         owner = made_by.get(node.input[0], node) if node.op_type in _ACTIVATIONS else node
         if owner.op_type == "Conv":
             return owner.name not in in_float
