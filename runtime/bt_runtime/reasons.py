@@ -30,6 +30,7 @@ class ReasonCode(str, Enum):
     SEQUENCE_CANNOT_CLEAR = "sequence_cannot_clear"
     NOT_FITTED_ON_SERIES = "not_fitted_on_series"
     SINGLE_SLICE = "single_slice"
+    LEAKING_SPLIT = "leaking_split"
     # For a study, with `ok` too
     SERIES_DISAGREE = "series_disagree"
 

@@ -125,3 +125,14 @@ def test_the_rule_is_the_models():
 def test_without_a_background_class_slices_are_averaged():
     found = series("abbb", info=replace(INFO, background=None))
     assert (found.probabilities["b"], found.tumour_probability) == (pytest.approx(0.7275), None)
+
+
+def test_a_model_from_a_leaking_split_gives_its_label_but_is_never_ok():
+    for background in ("none", None):
+        honest = replace(INFO, background=background, provenance={"split": "groups"})
+        for row in (SLICES["."], SLICES["a"]):
+            sure, leaking = answer(honest, row), answer(replace(honest, provenance={"split": "publisher"}), row)
+            assert (sure.status, leaking.status, codes(leaking)) == ("ok", "uncertain", {"leaking_split"})
+            assert leaking.label == sure.label
+    info = replace(FITTED, provenance={"split": "publisher"})
+    assert codes(series("..aaa." * 4, info=info, head=lambda *_: SLICES["a"])) == {"leaking_split"}

@@ -1,7 +1,7 @@
 """From the model's outputs to answers: for a slice, a series and a study, with their lesions."""
 
 from bt_runtime.decision import coverage, lesions, runs, series
-from bt_runtime.decision.answers import Answer, answer, least_for_type, slice_thresholds
+from bt_runtime.decision.answers import Answer, answer, has_leaking_split, least_for_type, slice_thresholds
 from bt_runtime.decision.results import (
     ANY_TUMOUR,
     MORE_LIKELY_THAN_NOT,
@@ -26,6 +26,7 @@ __all__ = [
     "StudyResult",
     "answer",
     "coverage",
+    "has_leaking_split",
     "judge_studies",
     "judge_study",
     "least_for_type",

@@ -48,6 +48,7 @@ def refused(refusal: Refusal) -> Answer:
 BLANK = refused(Refusal(ReasonCode.BLANK, "the image is blank"))
 NOT_FINITE = refused(Refusal(ReasonCode.MODEL_FAILURE, "the model gave no finite answer"))
 _NOT_BRAIN = refused(Refusal(ReasonCode.NOT_BRAIN, "does not look like a brain MR slice"))
+_LEAKING = Reason(ReasonCode.LEAKING_SPLIT, "the model's thresholds come from a split that leaks, so it is never sure")
 
 
 def answer(
@@ -71,6 +72,15 @@ def slice_thresholds(info: ModelInfo, sequence: str | None = None) -> SeriesThre
 
 def decided(info: ModelInfo, probabilities: Sequence[float], needed: SeriesThresholds) -> Answer:
     """A background confidence of None counts as 0 here: whether a series can be cleared at all is asked apart."""
+    return _by_thresholds(info, probabilities, needed).doubted([_LEAKING] if has_leaking_split(info) else [])
+
+
+def has_leaking_split(info: ModelInfo) -> bool:
+    """Whether its thresholds were set on copies of its training images, and so say nothing about a new scan."""
+    return bool(info.provenance.get("split") == "publisher")
+
+
+def _by_thresholds(info: ModelInfo, probabilities: Sequence[float], needed: SeriesThresholds) -> Answer:
     named = Probabilities(zip(info.classes, [round(value, 6) for value in probabilities], strict=True))
     likeliest = max((name for name in info.classes if name != info.background), key=named.__getitem__)
     if info.background is None:
