@@ -6,7 +6,9 @@ import nibabel
 import numpy as np
 import onnx
 import pytest
+import timm
 import torch
+from safetensors.torch import save_file
 
 from bt_export.cli.main import main
 from bt_export.data.dataset import load_slices
@@ -218,3 +220,28 @@ def test_data_that_cannot_work_is_reported_before_training(tmp_path, capsys, cou
             put(tmp_path / f"in/{label}/{seed}.png", encoded(toy(label, seed)[0]))
     assert main(["train", "mica", "--data", str(tmp_path / "in"), "--output", str(tmp_path / "run")]) == 2
     assert (said in capsys.readouterr().err, (tmp_path / "run").exists()) == (True, False)
+
+
+def test_the_shipped_mica_is_never_ok():
+    results = list(Classifier("mica", "onnxruntime").predict_many(head(seed, seed % 2 == 0) for seed in range(4)))
+    assert {(one.status, one.reason_codes[0]) for one in results} == {("uncertain", "leaking_split")}
+
+
+@pytest.mark.parametrize(
+    ("option", "name", "said"),
+    [
+        ("--set=network.weights=", "a.h5", "another kind of file; expected test_resnet's state dict"),
+        ("--set=network.weights=", "other.safetensors", "another network"),
+        ("--set=network.weights=", "none.pt", "no file of weights"),
+        ("--start-from=", "a.h5", "can't read"),
+        ("--set=network.weights=", "right.pt", "no labelled scans"),
+    ],
+)
+def test_unfit_weights_are_refused_before_the_data_is_read(tmp_path, capsys, option, name, said):
+    put(tmp_path / "a.h5", b"\x89HDF" + bytes(99))
+    save_file({"fc.weight": torch.ones(2, 2)}, tmp_path / "other.safetensors")
+    torch.save(timm.create_model("test_resnet").state_dict(), tmp_path / "right.pt")
+    (tmp_path / "in").mkdir()
+    arguments = ["train", "gamma-glcm", "--set=network.backbone=test_resnet", f"{option}{tmp_path / name}"]
+    assert main([*arguments, "--data", str(tmp_path / "in"), "--output", str(tmp_path / "run")]) == 2
+    assert said in capsys.readouterr().err

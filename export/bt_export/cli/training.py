@@ -44,10 +44,7 @@ def train(options: Namespace) -> None:
     from bt_export.heads.fitting import check_groups, usable_heads
     from bt_export.training import trainer
     from bt_export.training.run import Run
-    from bt_export.training.weights import find_weights
 
-    if options.start_from:
-        find_weights(options.start_from)  # before the data is read
     teacher = options.teacher and options.teacher.absolute()
     validation = {"validation_fold": options.validation_fold, "validation_sites": tuple(options.validation_site)}
     plan = plan_from(options, teacher=teacher, start_from=options.start_from, split=options.split, **validation)
@@ -55,7 +52,9 @@ def train(options: Namespace) -> None:
     if options.recipe in built_in() and (earlier := Run.earlier_recipe(folder, options.recipe)):
         log.info("%s holds a run of an earlier release, which keeps that release's recipe", folder)
         plan = plan.model_copy(update={"recipe": earlier.changed(options.option, _settings(options))})
-    heads, data = usable_heads(plan.recipe, ()), Run.resumed(folder, plan).load_data()
+    heads, run = usable_heads(plan.recipe, ()), Run.resumed(folder, plan)
+    run.check_weights()
+    data = run.load_data()
     if data.background is None:
         log.info("if one of these classes means no lesion, say so: --set labels.background=NAME")
     typed = data.training.allowed.sum(axis=1) == 1

@@ -59,6 +59,7 @@ def compare(
 
 
 def _scored(run: Run, output: Path, device: str) -> _Fold:
+    run.check_weights()
     data = run.load_data()
     train(run, device, data)
     info = export(run, output, data=data)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import timm
@@ -15,6 +16,9 @@ from bt_export.networks.mica import Mica
 from bt_export.networks.nasnet import NasNetMobile
 from bt_export.recipes.tables import Network
 from bt_runtime.errors import first_line
+
+NO_FILE = ("random", "pretrained")
+_LEAST_TAKEN = 0.9  # timm splits or joins a few as it loads them
 
 
 class _Stack(nn.Module):
@@ -51,22 +55,41 @@ def new_backbone(settings: Network, key: str, channels: int, load_weights: bool,
             f"; {name} needs network.kind = 'plain'" if name in _OURS else f", and it is none of: {', '.join(_OURS)}"
         )
         raise RecipeError(f"timm has no backbone {name!r}{others}")
+    given = weights if load_weights else "random"
+    expected = f"expected {name}'s state dict in network.{key}weights=FILE, as .safetensors or from torch.save"
+    stored = None if given in NO_FILE else _read(given, expected)
     try:
-        given = weights if load_weights else "random"
-        return (
+        backbone = (
             _ours(settings, name, given, channels) if name in _OURS else _timm(settings, name, given, channels, options)
         )
     except Exception as error:  # the hub's client and the weight formats raise many kinds
-        raise RecipeError(
-            f"can't build {name} with the weights {weights!r}: {first_line(error)}; "
-            f"to use a local file, pass --set network.{key}weights=FILE"
-        ) from error
+        advice = f"to use a local file, pass --set network.{key}weights=FILE" if stored is None else expected
+        raise RecipeError(f"can't build {name} with the weights {weights!r}: {first_line(error)}; {advice}") from error
+    if stored is not None and _share_taken(backbone, stored) < _LEAST_TAKEN:
+        raise RecipeError(f"{weights} holds the weights of another network; {expected}")
+    return backbone
+
+
+def _read(path: str, expected: str) -> dict[str, Any]:
+    if not Path(path).is_file():
+        raise RecipeError(f"found no file of weights {path!r}; {expected}")
+    try:
+        return dict(load_state_dict(path))
+    except Exception as error:  # torch tries any other file as a pickle, and its advice is to run that
+        raise RecipeError(f"{path} is damaged, or is another kind of file; {expected}") from error
+
+
+def _share_taken(backbone: nn.Module, stored: dict[str, Any]) -> float:
+    """Of its kernels. timm leaves those that a file lacks random, and renames others, so they are known by value."""
+    peaks = {one.float().max().item() for one in stored.values() if isinstance(one, Tensor) and one.ndim > 1}
+    kernels = [one for one in backbone.parameters() if one.ndim > 1][1:]  # the first is adapted to our channels
+    return fmean(one.max().item() in peaks for one in kernels)
 
 
 def _timm(settings: Network, name: str, weights: str, channels: int, options: dict[str, Any]) -> nn.Module:
     if settings.drop_path:
         options["drop_path_rate"] = settings.drop_path
-    if weights not in ("random", "pretrained"):
+    if weights not in NO_FILE:
         options["pretrained_cfg_overlay"] = {"file": str(Path(weights))}
     if "features_only" not in options:
         options["num_classes"] = 0
@@ -79,7 +102,8 @@ def _ours(settings: Network, name: str, weights: str, channels: int) -> nn.Modul
         if weights == "pretrained" and name not in _PUBLISHED:
             raise ValueError("none are published")
         state = _PUBLISHED[name].get_state_dict() if weights == "pretrained" else load_state_dict(weights)
-        backbone.load_state_dict({key: state[key] for key in backbone.state_dict()})
+        if lacking := backbone.load_state_dict(state, strict=False).missing_keys:
+            raise ValueError(f"they lack {lacking[0]}")
     first = next(layer for layer in backbone.modules() if isinstance(layer, nn.Conv2d))
     if first.in_channels == 3 and not isinstance(backbone, Mica):
         first.weight, first.in_channels = nn.Parameter(adapt_input_conv(channels, first.weight.detach())), channels

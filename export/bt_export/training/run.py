@@ -19,9 +19,11 @@ from bt_export.data.series import LabelledSeries
 from bt_export.data.splits import as_published, hold_out, split
 from bt_export.errors import RunError
 from bt_export.networks import new_network
+from bt_export.networks.backbones import NO_FILE
 from bt_export.networks.base import Net
 from bt_export.recipes.tables import Recipe
 from bt_export.training.schedule import is_finished
+from bt_export.training.weights import read_weights
 from bt_runtime.errors import first_line
 from bt_runtime.filters import filtered
 from bt_runtime.support import atomic_write
@@ -110,6 +112,16 @@ class Run:
         with atomic_write(folder / "run.json") as stream:
             stream.write(run.plan.model_dump_json(indent=2).encode())
         return run
+
+    def check_weights(self) -> None:
+        """Raise now, and not after all the data has been read, if a file that a new run starts from is unfit."""
+        network = self.plan.recipe.network
+        if self._checkpoint.exists():
+            return
+        if self.plan.start_from:
+            read_weights(self.plan.start_from)
+        elif {network.weights, network.maps_weights} - set(NO_FILE):
+            new_network(self.plan.recipe, classes=2, background=0, load_weights=True)
 
     def load_data(self) -> Data:
         """Read the plan's data, and split it."""

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
+from torch import Tensor
 
 from bt_export.errors import RunError
 from bt_export.networks.base import Net
@@ -31,14 +32,19 @@ def find_weights(name: str) -> Path:
     raise RunError(f"found no weights {name!r}; expected `edge`, or a file from `bt-export export --weights`")
 
 
-def load_weights(network: Net, classes: Sequence[str], name: str) -> None:
-    """If the file is of other classes, the layer that tells them apart keeps its random start."""
+def read_weights(name: str) -> tuple[dict[str, Tensor], list[str]]:
+    """The weights, and the classes that they were trained on."""
     try:
         with safe_open(find_weights(name), "pt") as stored:
             state = {key: stored.get_tensor(key) for key in stored.keys()}  # noqa: SIM118 (it is no dict)
-            its_classes = json.loads((stored.metadata() or {}).get("classes", "[]"))
+            return state, json.loads((stored.metadata() or {}).get("classes", "[]"))
     except SafetensorError as error:
         raise RunError(f"can't read {name}: {error}; expected a file from `bt-export export --weights`") from error
+
+
+def load_weights(network: Net, classes: Sequence[str], name: str) -> None:
+    """If the file is of other classes, the layer that tells them apart keeps its random start."""
+    state, its_classes = read_weights(name)
     own = network.state_dict()
     if its_classes != list(classes):
         state |= {key: values for key, values in own.items() if key.startswith(_CLASS_LAYERS)}
