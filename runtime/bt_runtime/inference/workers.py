@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import sys
 import weakref
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -22,6 +23,7 @@ from bt_runtime.support import ordered_map
 
 _BATCHES_A_CHUNK = 4  # what a thread takes at a time: each hand-over costs the others the interpreter lock
 _ALIVE: "weakref.WeakSet[Workers]" = weakref.WeakSet()
+_inherited_openvino = False
 
 
 class Workers:
@@ -38,6 +40,9 @@ class Workers:
         self._pool = ThreadPoolExecutor(settings.threads, "bt-edge")
         self._spread: Spread = self._pool.map if settings.threads > 1 else map
         _ALIVE.add(self)
+        # Freeing even the child's own engine can wait for ever, on a lock that a TBB thread held during the fork.
+        if self.backend == "openvino" and _inherited_openvino:
+            _never_free(self.engine)
 
     def answer(self, series: Iterable[Series], masks: KeepMask | None) -> Iterator[Result]:
         """A result for each series, in order."""
@@ -69,8 +74,14 @@ class Workers:
 
 def _abandon_engines() -> None:
     """Freeing a parent's engine would wait for threads that the child doesn't have, so it never is, even at exit."""
+    global _inherited_openvino
+    _inherited_openvino = "openvino" in sys.modules
     for workers in _ALIVE:
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(workers))
+        _never_free(workers)
+
+
+def _never_free(held: object) -> None:
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(held))
 
 
 if hasattr(os, "register_at_fork"):
