@@ -112,8 +112,11 @@ toy_series (float[slabs, 40, 40] tumour_map, float[slabs, 4] probabilities, floa
 
 
 @cache
-def toy_path(by_series=True):
-    """The file of a model that was fitted on series and has a mask, or of one that goes slice by slice."""
+def toy_path(by_series=True, core_share=None):
+    """The file of a model that was fitted on series and has a mask, or of one that goes slice by slice.
+
+    With a `core_share`, it takes a "flair" for a "t1c", and that much of its mask's front part for the core.
+    """
     is_background = np.array(CLASSES) == "notumor"
     y, x = np.indices((40, 40)) / 20 - 0.975
     corners, middle = np.zeros((2, 160, 160))
@@ -128,19 +131,23 @@ def toy_path(by_series=True):
         corners=corners,
         middle=middle,
     )
-    facts = {}
+    facts, bright = {}, "flair" if core_share is None else "t1c"
+    if core_share is not None:
+        graph.graph.initializer.append(numpy_helper.from_array(np.float32(core_share * (y < -0.2)), "front"))
+        graph.graph.node.append(onnx.helper.make_node("Mul", ["tumour_map", "front"], ["core_map"]))
+        graph.graph.output.append(parser.parse_graph("g () => (float[batch, 40, 40] core_map) {}").output[0])
     if by_series:
         series = _parsed(_SERIES_PART, is_background=is_background).SerializeToString()
-        thresholds = {"t1": SeriesThresholds(0.8, None, None), "flair": SeriesThresholds(0.8, 0.9, 0.7)}
+        thresholds = {"t1": SeriesThresholds(0.8, None, None), bright: SeriesThresholds(0.8, 0.9, 0.7)}
         facts = {
             "preparation": "series",
             "sequences": tuple(thresholds),
-            "typed_sequences": ("flair",),
+            "typed_sequences": (bright,),
             "series_part": SeriesPart(base64.b64encode(series).decode(), thresholds),
         }
     info = ModelInfo("toy", CLASSES, "notumor", 160, "softmax", "fp32", Thresholds(0.7, 0.9, 0.5), **facts)
     onnx.helper.set_model_props(graph, metadata_for(info, graph.graph.SerializeToString()))
-    path = Path(_FOLDER.name, "series.onnx" if by_series else "slices.onnx")
+    path = Path(_FOLDER.name, f"series{core_share or ''}.onnx" if by_series else "slices.onnx")
     path.write_bytes(graph.SerializeToString())
     return path
 

@@ -6,9 +6,11 @@ import pytest
 from nibabel.affines import apply_affine
 from nibabel.eulerangles import euler2mat
 
-from bt_runtime import ModelError
+from bt_runtime import Classifier, ModelError
+from bt_runtime.decision.lesions import blended
 from bt_runtime.phantom import LESION_CENTRE_MM
 from tests.helpers import as_datasets, head, json_lines, predict, save, whole_head, write_datasets
+from tests.toy_model import toy_path
 
 DIAMETER_MM = 44
 BALL_ML = np.pi / 6 * DIAMETER_MM**3 / 1000
@@ -63,6 +65,25 @@ def test_two_lesions_are_told_apart_and_the_larger_comes_first(classifier):
     voxels = np.where((np.asarray(small.dataobj) != whole_head().dataobj)[::-1], mirrored, large.dataobj)
     first, second = classifier.predict_volume(voxels, large.affine).lesions
     assert (first.centre_mm[0], second.centre_mm[0]) == pytest.approx((-30, 30), abs=2)
+
+
+def test_with_contrast_a_sure_core_is_outlined_in_place_of_the_whole():
+    image = whole_head(DIAMETER_MM)
+    sure, unsure = (
+        Classifier(toy_path(core_share=share)).predict_volume(image.get_fdata(), image.affine) for share in (1, 0.6)
+    )
+    assert unsure.lesions[0].volume_ml == pytest.approx(BALL_ML, rel=0.1)
+    assert 0.1 * BALL_ML < sure.lesions[0].volume_ml < 0.8 * BALL_ML
+    assert sure.lesions[0].centre_mm[1] < unsure.lesions[0].centre_mm[1] - 3
+    shown = [found.slices[sure.lesion.slice_index].tumour_map.sum() for found in (sure, unsure)]
+    assert shown[0] < 0.8 * shown[1]
+    assert sure.tumour_probability == unsure.tumour_probability
+
+
+def test_neighbours_steady_a_slab_but_not_across_one_that_was_not_judged():
+    maps = np.float32([1, 0, 1, 1, 1, 0.6]).reshape(-1, 1, 1)
+    found = blended(maps, np.array([1, 1, 1, 0, 1, 1], bool), step_mm=3)
+    assert found.ravel() == pytest.approx([0.75, 0.5, 0.75, 0, 0.9, 0.7])
 
 
 def test_without_a_spacing_a_lesion_has_no_size(classifier, tmp_path):

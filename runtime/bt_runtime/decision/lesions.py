@@ -16,6 +16,9 @@ MEASURING_SIDE = 160
 CORE_ML = 0.5  # a lesion's probability is the mean of this much of its surest part, so specks rank low
 CORE_CELLS = 4  # the same where the spacing is unknown
 CLEAR_PEAK = 1.2  # times the level: maps that stay below this are outlined at half of their peak
+BLEND_MM, MOST_BLEND = 1.1, 0.25  # each neighbouring slab weighs the first over their step, and at most the second
+CONTRAST_SEQUENCE = "t1c"
+SURE_CORE = 0.8  # with contrast agent, a core whose map reaches this is outlined in place of the whole abnormality
 
 
 class Outline(NamedTuple):
@@ -24,6 +27,7 @@ class Outline(NamedTuple):
     maps: NDArray[np.float32]  # one for each of the prepared parts, over the crop
     level: float
     crop: Crop
+    is_core: bool = False  # whether the maps are of the part that takes up contrast agent
 
 
 class _Piece(NamedTuple):
@@ -34,10 +38,25 @@ class _Piece(NamedTuple):
     values: NDArray[np.float32]
 
 
-def outline_of(maps: NDArray[np.float32], level: float, crop: Crop) -> Outline:
-    """For a scan that was found to hold a tumour. If its maps stay low, their strongest place still stands for it."""
+def outline_of(maps: NDArray[np.float32], cores: NDArray[np.float32] | None, level: float, crop: Crop) -> Outline:
+    """For a scan that was found to hold a tumour. If its maps stay low, their strongest place still stands for it.
+
+    `cores` are the maps of what takes up contrast agent, for a scan that has some.
+    """
+    if cores is not None and cores.max() >= SURE_CORE:
+        return Outline(cores, level, crop, is_core=True)
     peak = float(maps.max())
     return Outline(maps, level if peak > CLEAR_PEAK * level else max(peak / 2, 1e-6), crop)
+
+
+def blended(maps: NDArray[np.float32], is_judged: NDArray[np.bool_], step_mm: float) -> NDArray[np.float32]:
+    """The network sees each slab alone, so its judged neighbours steady it. Slabs that were not judged become empty."""
+    kept = np.where(is_judged[:, None, None], maps, np.float32(0))
+    are_neighbours = (is_judged[1:] & is_judged[:-1])[:, None, None]
+    flow = np.diff(kept, axis=0) * are_neighbours * np.float32(min(BLEND_MM / step_mm, MOST_BLEND))
+    kept[:-1] += flow
+    kept[1:] -= flow
+    return kept
 
 
 def measure(outline: Outline, prepared: Prepared) -> tuple[MeasuredLesion, ...]:

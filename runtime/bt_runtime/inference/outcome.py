@@ -9,12 +9,20 @@ from numpy.typing import NDArray
 
 from bt_runtime.decision import Answer, Lesion, MeasuredLesion, Result, answer
 from bt_runtime.decision.answers import BLANK, refused
-from bt_runtime.decision.lesions import Outline, mask_voxels, measure, outline_of
+from bt_runtime.decision.lesions import CONTRAST_SEQUENCE, Outline, blended, mask_voxels, measure, outline_of
 from bt_runtime.decision.locate import locate
 from bt_runtime.decision.results import Cut
 from bt_runtime.decision.series import judge_series
 from bt_runtime.engines import Outputs
-from bt_runtime.model import BRAIN_SCORE, PROBABILITIES, SEQUENCE_PROBABILITIES, TUMOUR_MAP, ModelInfo, SeriesHead
+from bt_runtime.model import (
+    BRAIN_SCORE,
+    CORE_MAP,
+    PROBABILITIES,
+    SEQUENCE_PROBABILITIES,
+    TUMOUR_MAP,
+    ModelInfo,
+    SeriesHead,
+)
 from bt_runtime.preprocess import Crop, Prepared
 from bt_runtime.reasons import Reason, ReasonCode
 from bt_runtime.scans import Frame, Refusal, Series, Volume
@@ -55,7 +63,6 @@ def result_of(
 ) -> Result:
     """For a series that the model saw. Its mask is handed to `masks`, if that is given."""
     answers = [_answer(info, seen, part) for part in range(len(seen.crops))]
-    parts = [_of_part(info, prepared, seen, part, given) for part, given in enumerate(answers)]
     missing = [*series.missing, *_unread(series, prepared)]
     notes = prepared.volume.notes
     if prepared.slabs:
@@ -67,11 +74,14 @@ def result_of(
     else:
         doubts = [Reason(ReasonCode.INCOMPLETE, f"the series is incomplete: {one}") for one in missing]
         found, key_part = answers[0].doubted(doubts) if answers[0].label else answers[0], None
-        fields = parts[0] | _of_slice(series, prepared, 0)
-    fields |= found.as_fields()
+        sequence, fields = _sequence(info, seen, 0) if found.label else None, _of_slice(series, prepared, 0)
+    outline = _outline(info, prepared, seen, answers, sequence) if found.is_tumour and info.has_mask else None
+    if outline and outline.is_core:
+        seen = _showing_cores(seen, outline.level)
+    parts = [_of_part(info, prepared, seen, part, given) for part, given in enumerate(answers)]
+    fields = (fields if prepared.slabs else parts[0] | fields) | found.as_fields()
 
     if found.label and info.has_mask:
-        outline = _outline(info, seen, answers) if found.is_tumour else None
         fields["lesions"] = measure(outline, prepared) if outline else ()
         if masks:
             kept = masks(series, mask_voxels(outline, prepared), prepared.volume)
@@ -133,10 +143,23 @@ def _key_lesion(
     return replace(_located(info, prepared, seen, part), slice_index=parts[part][len(parts[part]) // 2])
 
 
-def _outline(info: ModelInfo, seen: Seen, answers: Sequence[Answer]) -> Outline:
+def _outline(
+    info: ModelInfo, prepared: Prepared, seen: Seen, answers: Sequence[Answer], sequence: str | None
+) -> Outline:
     is_judged = np.array([one.label is not None for one in answers])
-    maps = np.where(is_judged[:, None, None], seen.outputs[TUMOUR_MAP], np.float32(0))
-    return outline_of(maps, info.mask_level, next(filter(None, seen.crops)))
+
+    def steadied(name: str) -> NDArray[np.float32]:
+        return blended(seen.outputs[name], is_judged, prepared.slabs.step_mm) if prepared.slabs else seen.outputs[name]
+
+    cores = steadied(CORE_MAP) if sequence == CONTRAST_SEQUENCE and CORE_MAP in seen.outputs else None
+    return outline_of(steadied(TUMOUR_MAP), cores, info.mask_level, next(filter(None, seen.crops)))
+
+
+def _showing_cores(seen: Seen, level: float) -> Seen:
+    """So that pictures and boxes show what was measured. A part without any of the core keeps its map."""
+    cores = seen.outputs[CORE_MAP]
+    maps = np.where(cores.max(axis=(1, 2), keepdims=True) >= level, cores, seen.outputs[TUMOUR_MAP])
+    return seen._replace(outputs=seen.outputs | {TUMOUR_MAP: maps})
 
 
 def _unread(series: Series, prepared: Prepared) -> list[str]:

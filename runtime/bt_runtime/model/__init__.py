@@ -2,6 +2,7 @@
 
 from bt_runtime.model.info import (
     BRAIN_SCORE,
+    CORE_MAP,
     FEATURES,
     FORMAT_VERSION,
     INPUT,
@@ -32,6 +33,7 @@ from bt_runtime.model.series_part import SeriesHead
 __all__ = [
     "BRAIN_SCORE",
     "CHECKSUM_KEY",
+    "CORE_MAP",
     "FEATURES",
     "FORMAT_VERSION",
     "INFO_KEY",

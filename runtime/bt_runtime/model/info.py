@@ -7,10 +7,10 @@ from bt_runtime.errors import ModelError
 
 FORMAT_VERSION = 3
 
-# The slice part, which any engine runs in batches. Its last three outputs are optional.
+# The slice part, which any engine runs in batches. Its last four outputs are optional.
 INPUT = "images"
-OUTPUTS = ("probabilities", "features", "tumour_map", "brain_score", "sequence_probabilities")
-PROBABILITIES, FEATURES, TUMOUR_MAP, BRAIN_SCORE, SEQUENCE_PROBABILITIES = OUTPUTS
+OUTPUTS = ("probabilities", "features", "tumour_map", "brain_score", "sequence_probabilities", "core_map")
+PROBABILITIES, FEATURES, TUMOUR_MAP, BRAIN_SCORE, SEQUENCE_PROBABILITIES, CORE_MAP = OUTPUTS
 
 # The series part takes those outputs for the slabs of a series, and the spacing of the map's cells.
 SPACING = "spacing_mm"
