@@ -10,7 +10,7 @@ import numpy as np
 from isal import igzip
 from numpy.typing import NDArray
 
-from bt_runtime.errors import first_line, missing_extra
+from bt_runtime.errors import ScanError, missing_extra
 from bt_runtime.inference.outcome import Kept
 from bt_runtime.model import Model
 from bt_runtime.scans import RAS_TO_LPS, Series, Volume
@@ -32,8 +32,10 @@ def write_mask(folder: Path, model: Model, series: Series, mask: NDArray[np.uint
             digest.update(instance_uid.encode())
         except ModuleNotFoundError:
             notes = (f"{_NO_SEGMENTATION}: {missing_extra('highdicom', 'serve')}",)
-        except Exception as error:  # pydicom raises many kinds on odd tags, and the answer must not be lost over one
-            notes = (f"{_NO_SEGMENTATION}: {first_line(error)}",)
+        except ScanError as error:
+            notes = (f"{_NO_SEGMENTATION}: {error}",)
+        except Exception as error:  # pydicom raises many kinds on odd tags, and its messages may quote a patient's
+            notes = (f"{_NO_SEGMENTATION}: its tags could not be copied ({type(error).__name__})",)
 
     name = re.sub(r"[^\w-]", "_", re.sub(r"(\.[A-Za-z]\w{1,3}){1,2}$", "", Path(series.source).name))[:60] or "scan"
     stem = f"{name}-{digest.hexdigest()[:10]}"

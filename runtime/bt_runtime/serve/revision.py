@@ -92,8 +92,8 @@ def _segmentations(masks: list[Mask], edition: Edition) -> Iterator[Dataset]:
     for series, voxels in masks:
         try:
             yield segmentation(series.frames, voxels, edition)
-        except (ScanError, ValueError) as error:  # the report still goes out
-            reason = error if isinstance(error, ScanError) else "highdicom refuses its tags"  # and may quote one
+        except Exception as error:  # the report still goes out. pydicom's messages may quote a tag
+            reason = error if isinstance(error, ScanError) else type(error).__name__
             log.warning("exam %s: a series' mask is not sent: %s", edition.key, reason)
 
 
