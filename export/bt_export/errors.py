@@ -15,5 +15,9 @@ class RunError(BtError):
     """The run folder is missing, unfinished, or belongs to another run."""
 
 
+class AdaptError(BtError):
+    """The model can't be adapted to this data, or would gain nothing, so nothing was written."""
+
+
 class ExportError(BtError):
     """The exported graph failed a check, so nothing was written."""

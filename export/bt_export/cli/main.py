@@ -4,6 +4,7 @@ import argparse
 import logging
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 from importlib import import_module
 from pathlib import Path
@@ -13,12 +14,15 @@ from bt_runtime.cli import add_command, new_parser, positive, run_command
 from bt_runtime.engines import ENGINES
 from bt_runtime.errors import BtError, missing_extra
 
+_PRECISIONS = ("fp32", "fp16", "int8", "int8-symmetric")
+
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    description = "Train a recipe, export it as one ONNX file, and evaluate that."
+    description = "Train a recipe, export it as one ONNX file, adapt that to a site, and evaluate it."
     parser = new_parser("bt-export", description, "bt-export train edge --data scans/")
     commands = parser.add_subparsers(metavar="COMMAND")
     _add_training(commands)
+    _add_adaptation(commands)
     _add_evaluation(commands)
     return run_command(parser, arguments)
 
@@ -48,7 +52,7 @@ def _add_training(commands: Any) -> None:
         help="such as softmax, knn, svm or forest; of several with commas between, or of `all`, the best on the "
         "validation set is taken; default: the recipe's",
     )
-    export.add_argument("--precision", choices=("fp32", "fp16", "int8", "int8-symmetric"), default="fp32")
+    export.add_argument("--precision", choices=_PRECISIONS, default="fp32")
     export.add_argument("--name", help="what reports call the trained model; default: its recipe's name")
     export.add_argument("--weights", type=Path, metavar="FILE", help="also write the weights, for `train --start-from`")
     public = "put the training slices' fingerprints into the file; whoever has a slice can then tell that it was used"
@@ -77,6 +81,21 @@ def _add_training(commands: Any) -> None:
     slices.add_argument("--sequences", default="t2,flair", metavar="NAME,NAME", help="default: t2,flair")
     slices.add_argument("--grades", type=Path, metavar="CSV", help="default: name_mapping.csv, or HGG and LGG folders")
     slices.add_argument("--step", type=positive, default=3, metavar="N", help="take every Nth slice; default: 3")
+
+
+def _add_adaptation(commands: Any) -> None:
+    description = "Fit a model file to a site's scans, or give it another precision."
+    adapt = _add(commands, "bt_export.cli.adaptation", "adapt", description, "edge --data site.csv --output site.onnx")
+    adapt.add_argument("model", metavar="MODEL", help="a file or a shipped model")
+    _add_data(adapt)
+    adapt.add_argument("--output", type=Path, required=True, metavar="FILE", help="written only if it is no worse")
+    adapt.add_argument("--precision", choices=_PRECISIONS, help="default: the model's")
+    target = "the share of exams with a tumour to find, such as 0.95; default: lose none and add no false alarm"
+    adapt.add_argument("--sensitivity", type=_share, metavar="SHARE", help=target)
+    adapt.add_argument("--folds", type=positive, default=5, metavar="K", help="of cross-validation; default: 5")
+    adapt.add_argument("--steps", type=positive, default=400, metavar="N", help="of tuning the mask; default: 400")
+    adapt.add_argument("--keep-mask", action="store_true", help="don't tune the mask, though the data has masks")
+    adapt.add_argument("--name", help="what reports call the model; default: its file's name")
 
 
 def _add_evaluation(commands: Any) -> None:
@@ -137,6 +156,13 @@ def _add_plan(parser: argparse.ArgumentParser) -> None:
 def _matrix(text: str) -> tuple[int, int]:
     rows, _, columns = text.lower().partition("x")
     return positive(rows), positive(columns)
+
+
+def _share(text: str) -> float:
+    with suppress(ValueError):
+        if 0.5 <= float(text) < 1:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"found {text!r}; expected a share from 0.5 to below 1, such as 0.95")
 
 
 def _run(module: str, function: str, options: argparse.Namespace) -> int:

@@ -45,6 +45,12 @@ class Slices:
     sequences: NDArray[np.object_]  # the same
     from_series: NDArray[np.bool_]  # a slab that stands for a whole series, which is stored apart
 
+    @classmethod
+    def empty(cls, classes: int) -> "Slices":
+        """For data that is all whole series."""
+        shapes = {"allowed": (0, classes), "boxes": (0, 4)}
+        return cls(*(np.zeros(shapes.get(column.name, 0), bool) for column in fields(cls)))
+
     def __len__(self) -> int:
         return len(self.sources)
 
@@ -121,10 +127,8 @@ def _sides(size: int) -> tuple[int, int]:
     return size, canvas_side(size)
 
 
-def unreadable(faults: Sequence[str]) -> DataError:
-    return DataError(
-        "\n  ".join([f"{len(faults)} files can't be read; mend or remove them:", *map(printable, faults[:20])])
-    )
+def unreadable(faults: Sequence[str], what: str = "files can't be read; mend or remove them") -> DataError:
+    return DataError("\n  ".join([f"{len(faults)} {what}:", *map(printable, faults[:20])]))
 
 
 def merged_entries(entries: list[Entry], classes: Classes) -> list[tuple[Entry, list[bool]]]:

@@ -145,7 +145,7 @@ def of_cases(cases: Sequence[Case], model: int, info: ModelInfo) -> list[Outcome
 def of_studies(outcomes: Sequence[Outcome]) -> list[Outcome]:
     """As the runtime judges them. A study needs a series of a head, since pictures alone can't clear one."""
     studies = []
-    for members in _grouped(outcomes, _study_of):
+    for members in _grouped(outcomes, study_of):
         if any(one.is_head and one.cases[0].is_series for one in members):
             answer = judge_study([one.reply.result for one in members if one.reply])
             studies.append(_joined(members, answer))
@@ -168,7 +168,7 @@ def worst_first(outcomes: Sequence[Outcome]) -> list[Outcome]:
     return sorted(outcomes, key=rank)
 
 
-def _study_of(outcome: Outcome) -> Hashable:
+def study_of(outcome: Outcome) -> Hashable:
     """Within the patient, as a `study` column may only number each patient's visits."""
     (case,) = outcome.cases
     return case.patient, case.entry.study or case.listed.series.study or object()

@@ -44,6 +44,10 @@ class Resampled(NamedTuple):
         low, high = np.percentile(rest + weight * self.least, 2.5), np.percentile(rest + weight, 97.5)
         return {"value": float(self.values[0]), "bootstrap": [float(low), min(float(high), 1.0)]}
 
+    def percentiles(self) -> dict[str, Any]:
+        """The same without that one more group, for a measure that varies from case to case, as Dice does."""
+        return {"value": float(self.values[0]), "bootstrap": np.nanpercentile(self.values[1:], (2.5, 97.5)).tolist()}
+
 
 class Bootstrap:
     """Resamples of whole groups. Row 0 of everything is the sample itself."""

@@ -1,5 +1,6 @@
 """Make the body's ONNX graph from torch, and join a body and a head into one."""
 
+import copy
 import io
 import logging
 import warnings
@@ -72,6 +73,8 @@ def check_size(size: int) -> None:
 
 def join(body: onnx.ModelProto, head: onnx.ModelProto) -> onnx.ModelProto:
     """One graph with the outputs of both."""
+    if not head.graph.node:
+        return standard_model(copy.deepcopy(body.graph), "bt-edge")
     check_size(body.ByteSize() + head.ByteSize())
     head = compose.add_prefix(head, "head/", rename_outputs=False)
     outputs = [output.name for output in (*body.graph.output, *head.graph.output)]

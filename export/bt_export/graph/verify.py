@@ -38,7 +38,7 @@ def on_engines(graph: onnx.ModelProto, info: ModelInfo, images: NDArray[np.uint8
     return {name: classifier.run(images) for name, classifier in classifiers(stamped(graph, info)).items()}
 
 
-def run_exactly(graph: onnx.ModelProto, images: NDArray[np.uint8], fused: bool = False) -> Outputs:
+def session_for(graph: onnx.ModelProto, fused: bool = False) -> Any:
     """Without fusing, INT8 is worked out in floats, which no CPU saturates. With it, it is as the runtime has it."""
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = usable_cores()  # its default ignores affinity masks and quotas
@@ -46,7 +46,12 @@ def run_exactly(graph: onnx.ModelProto, images: NDArray[np.uint8], fused: bool =
     if not fused:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.log_severity_level = 3
-    session = onnxruntime.InferenceSession(graph.SerializeToString(), options, providers=["CPUExecutionProvider"])
+    return onnxruntime.InferenceSession(graph.SerializeToString(), options, providers=["CPUExecutionProvider"])
+
+
+def run_exactly(graph: onnx.ModelProto, images: NDArray[np.uint8], fused: bool = False) -> Outputs:
+    """All its outputs, from `session_for`."""
+    session = session_for(graph, fused)
     parts = [session.run(None, {INPUT: images[start : start + 4]}) for start in range(0, len(images), 4)]
     return {out.name: np.concatenate(c) for out, c in zip(session.get_outputs(), zip(*parts, strict=True), strict=True)}
 

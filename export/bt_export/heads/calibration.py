@@ -10,8 +10,8 @@ from bt_export.heads.lowering import Head
 from bt_export.recipes.tables import Abstaining
 from bt_runtime.model import Thresholds
 
-_LEAST_CONFIDENCE = 0.6  # however well a small validation set goes
-_CANDIDATES = np.arange(_LEAST_CONFIDENCE, 0.9901, 0.005)
+LEAST_CONFIDENCE = 0.6  # however well a small validation set goes
+_CANDIDATES = np.arange(LEAST_CONFIDENCE, 0.9901, 0.005)
 
 
 def is_right(probabilities: NDArray[Any], allowed: NDArray[np.bool_]) -> NDArray[np.bool_]:
@@ -50,14 +50,14 @@ def choose_thresholds(
     """The lowest thresholds that meet the aims. In order: few missed lesions, the share of `ok`, accuracy."""
     best, right = probabilities.max(axis=1), is_right(probabilities, allowed)
     says_background = probabilities.argmax(axis=1) == (-1 if background is None else background)
-    for_background = _LEAST_CONFIDENCE
+    for_background = LEAST_CONFIDENCE
     if background is not None:
         lesions = ~allowed[:, background]
         missed = [(says_background & (best >= level))[lesions].mean() for level in _CANDIDATES]
         for_background = next(
             (t for t, m in zip(_CANDIDATES, missed, strict=True) if m <= aims.missed_lesions), _CANDIDATES[-1]
         )
-    confidence = _LEAST_CONFIDENCE
+    confidence = LEAST_CONFIDENCE
     for level in _CANDIDATES:
         ok = best >= np.where(says_background, max(level, for_background), level)
         if not ok.any() or ok.mean() < aims.min_ok_share:

@@ -35,8 +35,13 @@ class Head(BaseEstimator):  # type: ignore[misc]
         return raw if self.temperature is None else softmax(np.log(raw + self.floor) / self.temperature, axis=1)
 
 
+NO_HEAD = Head(None)  # for a graph that has its own already
+
+
 def lower(head: Head, width: int) -> onnx.ModelProto:
     """A graph from `features` to `probabilities`, whose columns follow the estimator's `classes_`."""
+    if head is NO_HEAD:
+        return onnx.ModelProto()
     if not hasattr(head.estimator, "classes_") or np.ndim(head.estimator.classes_[0]):
         raise refuse(head.estimator, "expected a fitted classifier with one output")
     model: onnx.ModelProto = convert_sklearn(

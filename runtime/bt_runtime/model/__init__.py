@@ -3,6 +3,7 @@
 from bt_runtime.model.info import (
     BRAIN_SCORE,
     CORE_MAP,
+    EARLIER,
     FEATURES,
     FORMAT_VERSION,
     INPUT,
@@ -34,6 +35,7 @@ __all__ = [
     "BRAIN_SCORE",
     "CHECKSUM_KEY",
     "CORE_MAP",
+    "EARLIER",
     "FEATURES",
     "FORMAT_VERSION",
     "INFO_KEY",

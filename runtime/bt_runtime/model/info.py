@@ -7,10 +7,13 @@ from bt_runtime.errors import ModelError
 
 FORMAT_VERSION = 3
 
-# The slice part, which any engine runs in batches. Its last four outputs are optional.
+# The slice part, which any engine runs in batches. All but its first two outputs are optional.
 INPUT = "images"
-OUTPUTS = ("probabilities", "features", "tumour_map", "brain_score", "sequence_probabilities", "core_map")
-PROBABILITIES, FEATURES, TUMOUR_MAP, BRAIN_SCORE, SEQUENCE_PROBABILITIES, CORE_MAP = OUTPUTS
+_USUAL = ("probabilities", "features", "tumour_map", "brain_score", "sequence_probabilities", "core_map")
+PROBABILITIES, FEATURES, TUMOUR_MAP, BRAIN_SCORE, SEQUENCE_PROBABILITIES, CORE_MAP = _USUAL
+# A model that was adapted also gives what these were before, for its series part.
+EARLIER = {name: f"earlier_{name}" for name in (PROBABILITIES, TUMOUR_MAP, CORE_MAP)}
+OUTPUTS = (*_USUAL, *EARLIER.values())
 
 # The series part takes those outputs for the slabs of a series, and the spacing of the map's cells.
 SPACING = "spacing_mm"

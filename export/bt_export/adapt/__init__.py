@@ -1,0 +1,1 @@
+"""Adapt a model file to a site's scans, without the data or the run that made it."""
