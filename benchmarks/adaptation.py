@@ -2,6 +2,7 @@
 
 The run must have held the sites out with `--validation-site`. Export would fit its series head and thresholds on
 them, so it is exported here without them. Every other patient of each site adapts it, and the rest score it.
+Options that it does not know go to `adapt`.
 """
 
 import argparse
@@ -22,12 +23,12 @@ from bt_export.training.run import Data, Run
 
 
 class _ExportedWithoutItsSites(Run):
-    def export(self, output: Path, precision: str) -> None:
+    def export(self, output: Path) -> None:
         self._whole = data = self.load_data()
         sites = self.plan.validation_sites
         slices = data.validation[~np.isin(data.validation.sites.astype(str), sites)]
         series = tuple(one for one in data.validation_series if one.entry.site not in sites)
-        export(self, output, precision=precision, data=data._replace(validation=slices, validation_series=series))
+        export(self, output, data=data._replace(validation=slices, validation_series=series))
 
     def finished_state(self, data: Data) -> dict[str, Any]:
         return super().finished_state(self._whole)
@@ -39,16 +40,15 @@ def main() -> None:
     parser.add_argument("manifest", type=Path, help="of series, with sites, groups and folds")
     parser.add_argument("--sites", nargs="+", required=True, help="taken together as one site")
     parser.add_argument("--others", nargs="*", type=Path, default=[], help="manifests of what the site lacks")
-    parser.add_argument("--precision", default="int8")
     parser.add_argument("--output", type=Path, required=True)
     options, for_adapt = parser.parse_known_args()
     run, folder = _ExportedWithoutItsSites.open(options.run), options.output
     assert isinstance(run, _ExportedWithoutItsSites)
     if trained_on := set(options.sites) - set(run.plan.validation_sites):
         parser.error(f"the run trained on {', '.join(sorted(trained_on))}")
-    before, after = options.run / f"unseen-{options.precision}.onnx", folder / "adapted.onnx"
+    before, after = options.run / "unseen-fp32.onnx", folder / "adapted.onnx"
     if not before.exists():
-        run.export(before, options.precision)
+        run.export(before)
 
     folder.mkdir(parents=True, exist_ok=True)
     entries = [one for one in list_entries(options.manifest) if one.site in options.sites and one.fold != TEST_FOLD]

@@ -91,7 +91,7 @@ def answer(model, lesion_mm, backend="onnxruntime"):
 def tuned(toy, tmp_path_factory):
     folder = tmp_path_factory.mktemp("tuned")
     data = write_site(folder, [30, 32, 34, 36, 38, 40], rim_mm=10)
-    assert adapted(toy, data, folder / "tuned.onnx", "--steps", 25) == 0
+    assert adapted(toy, data, folder / "tuned.onnx", "--steps", 50) == 0
     return folder / "tuned.onnx"
 
 

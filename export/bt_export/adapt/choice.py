@@ -5,12 +5,11 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
 import onnx
 from tqdm import tqdm
 
 from bt_export.adapt import site, tuning
-from bt_export.adapt.comparison import DICE, compare, losses
+from bt_export.adapt.comparison import DICE, compare, dice_of, losses
 from bt_export.adapt.decision import Decision, Known, Refitter, Way, decided
 from bt_export.adapt.lines import LEAST_PATIENTS
 from bt_export.adapt.slabs import labelled_series
@@ -42,11 +41,11 @@ class CrossValidation:
         self._info, self._outcomes = model.info, list(outcomes)
         self._graph = onnx.load_from_string(model.data)
         self._count, self._folds = folds, site.folds_of(outcomes, folds)
-        self._graphs = tuning.Tuned([self._graph] * folds, self._graph)
+        self._graphs = [self._graph] * (folds + 1)  # one without each fold, and one for all
         self._with_tuned, self._tuned_sequences = self._outcomes, list[str]()
 
     def tune_mask(self, steps: int) -> None:
-        """The tuned mask is kept if it outlines better the tumours that are found anyway."""
+        """The tuned mask is kept for the sequences in which it outlines better."""
         masked = [one for one in self._outcomes if site.has_mask(one) and one.result.label]
         sequences = tuning.taught_sequences([(one.patient, _told(one)) for one in masked])
         if not (sequences and (taps := tuning.taps_of(self._graph, self._info))):
@@ -57,23 +56,17 @@ class CrossValidation:
         folds = {one.patient: fold for one, fold in zip(self._outcomes, self._folds, strict=True)}
         with tempfile.TemporaryDirectory(prefix="bt-adapt-") as cache:
             series = labelled_series([one for one in masked + free if _told(one) in sequences], Path(cache))
-            graphs = tuning.tune(self._graph, self._info, taps, series, folds, steps)
+            tuned = tuning.tune(self._graph, self._info, taps, series, folds, steps)
         # These read the tuned mask without any limits. They only tell the refitting what that mask shows.
-        unlimited = self._answers([stamped(graph, self._info) for graph in graphs.without_fold])
-        gains = [
-            new.reply.match.dice - old.reply.match.dice
-            for old, new in zip(self._outcomes, unlimited, strict=True)
-            if old.result.is_tumour
-            and new.result.is_tumour
-            and old.reply
-            and old.reply.match
-            and new.reply
-            and new.reply.match
-        ]
-        if gains and np.mean(gains) <= 0:
-            self.notes.append("The tuned mask was dropped: it outlined no better than the old one.")
-            return
-        self._graphs, self._with_tuned, self._tuned_sequences = graphs, unlimited, sequences
+        graphs = tuned.graphs(self._graph, self._info, sequences)
+        unlimited = self._answers([stamped(graph, self._info) for graph in graphs[:-1]])
+        pairs = list(map(Known, self._outcomes, unlimited))
+        kept = [name for name in sequences if _outlines_better([one for one in pairs if _told(one.old) == name])]
+        if dropped := [name for name in sequences if name not in kept]:
+            self.notes.append(f"The tuned mask was dropped for {', '.join(dropped)}: it outlined no better.")
+        if kept:
+            self._graphs, self._tuned_sequences = tuned.graphs(self._graph, self._info, kept), kept
+            self._with_tuned = [new if _told(old) in kept else old for old, new in pairs]
 
     def choose(self, sensitivity: float | None) -> Choice:
         """With a target, a way need not gain. The last resorts are the tuned mask alone, and then nothing."""
@@ -106,7 +99,7 @@ class CrossValidation:
             changes = compare(self._outcomes, choice.outcomes)
             if not losses(changes) and any(one.is_gain for one in changes):
                 return choice
-            self.notes.append("The tuned mask was dropped: it outlined no better than the old one.")
+            self.notes.append("The tuned mask was dropped: it gained too little.")
         return Choice(stamped(self._graph, self._info), self._outcomes, [], Decision(), [])
 
     def _ways(self, sensitivity: float | None) -> Iterator[Way]:
@@ -116,9 +109,9 @@ class CrossValidation:
         yield Way(calibrates=False, sensitivity=sensitivity)
 
     def _tried(self, by_fold: Sequence[Decision], on_all: Decision, calibrated: list[str]) -> Choice:
-        pairs = zip(self._graphs.without_fold, by_fold, strict=True)
+        pairs = zip(self._graphs[:-1], by_fold, strict=True)
         outcomes = self._answers([decided(self._graph, graph, self._info, decision) for graph, decision in pairs])
-        model = decided(self._graph, self._graphs.on_all, self._info, on_all)
+        model = decided(self._graph, self._graphs[-1], self._info, on_all)
         return Choice(model, outcomes, self._tuned_sequences, on_all, calibrated)
 
     def _answers(self, models: Sequence[Model]) -> list[Outcome]:
@@ -133,6 +126,12 @@ class CrossValidation:
         if has_enough or not (self._info.has_mask and self._info.sequences):
             return "this model has no mask that can be tuned; `edge` has"
         return f"tuning needs those of {tuning.LEAST_MASKED_PATIENTS} patients in the same sequence"
+
+
+def _outlines_better(pairs: Sequence[Known]) -> bool:
+    """On the tumours that are found either way. With none of those, there is nothing to lose."""
+    found = [(old, new) for old, new in pairs if site.has_mask(old) and old.result.is_tumour and new.result.is_tumour]
+    return not found or sum(dice_of(new) - dice_of(old) for old, new in found) > 0
 
 
 def _told(outcome: Outcome) -> str | None:

@@ -132,7 +132,7 @@ def _changes(unit: str, before: Sequence[Outcome], after: Sequence[Outcome]) -> 
             first, second = (bootstrap.share(side, either) for side in hits)
             difference = bootstrap.mean(hits[1].astype(int) - hits[0], either, least=-1).estimate()
             yield Change(unit, key, first, second, difference, bootstrap.groups(either))
-    for key, value_of in ((DICE, _dice), (BRIER, _squared_error)) if unit != "studies" else ():
+    for key, value_of in ((DICE, dice_of), (BRIER, _squared_error)) if unit != "studies" else ():
         values = np.array([[value_of(one) for one in side] for side in (before, after)])
         if (known := ~np.isnan(values).any(axis=0)).any():
             old, new = np.nan_to_num(values)
@@ -140,7 +140,8 @@ def _changes(unit: str, before: Sequence[Outcome], after: Sequence[Outcome]) -> 
             yield Change(unit, key, first, second, difference, bootstrap.groups(known))
 
 
-def _dice(outcome: Outcome) -> float:
+def dice_of(outcome: Outcome) -> float:
+    """NaN without a labelled mask. A tumour that was missed has 0."""
     return outcome.reply.match.dice if outcome.reply and outcome.reply.match else math.nan
 
 

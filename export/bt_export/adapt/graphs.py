@@ -101,7 +101,10 @@ class SeriesExtension(Extension):
         """The graph that gives this tensor, in base64."""
         self.add("Identity", answer, output=SERIES_PROBABILITIES)
         used = {name for node in self.graph.node for name in node.input}
-        shapes = {name: ["slabs", *_sides(value)] for name, value in self._outputs.items()} | {SPACING: [2]}
+        shapes: dict[str, list[int | str]] = {SPACING: [2]}
+        shapes |= {name: ["slabs", *_sides(value)] for name, value in self._outputs.items()}
+        for name in shapes.keys() & EARLIER.values():
+            shapes[name][1] = f"{name}_count"  # the next adaptation adds one
         for name, shape in shapes.items():
             if name in used:
                 self.graph.input.append(helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, shape))

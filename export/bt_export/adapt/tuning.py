@@ -49,7 +49,7 @@ class Correction(nn.Module):
         self.mix = nn.Conv2d(_COARSE_WIDTH, _COARSE_WIDTH, 3, padding=1)
         self.narrow = nn.Conv2d(_COARSE_WIDTH, _FINE_WIDTH, 1)
         self.old = nn.Conv2d(1, _FINE_WIDTH, 3, padding=1)
-        self.last = nn.Conv2d(_FINE_WIDTH, 1, 3, padding=1)
+        self.last = nn.Conv2d(_FINE_WIDTH, 2, 3, padding=1)  # a shift and a scale for each cell
         for values in self.last.parameters():  # it starts as the old mask
             nn.init.zeros_(values)
 
@@ -61,7 +61,8 @@ class Correction(nn.Module):
             coarse = coarse + _resized(one, coarse)
         coarse = self.mix((coarse + self.sequence(sequences)[..., None, None]).relu()).relu()
         mixed = _resized(fine, old) + _resized(self.narrow(coarse), old) + self.old(old[:, None] / _LOGIT_UNIT)
-        change: Tensor = _LOGIT_UNIT * self.last(mixed.relu())[:, 0]
+        found: Tensor = self.last(mixed.relu())
+        change = _LOGIT_UNIT * found[:, 0] + old * found[:, 1]
         return old + (sequences @ self.is_taught)[..., None] * change
 
 
@@ -84,10 +85,25 @@ def _resized(values: Tensor, like: Tensor) -> Tensor:
 
 
 class Tuned(NamedTuple):
-    """Slice graphs with a corrected mask."""
+    """A branch without each fold, and last one that learnt from all."""
 
-    without_fold: list[onnx.ModelProto]
-    on_all: onnx.ModelProto
+    branches: list[Correction]
+    taps: Sequence[str]
+    traced: onnx.ModelProto  # takes a branch's weights, and then its inputs
+
+    def graphs(self, graph: onnx.ModelProto, info: ModelInfo, sequences: Collection[str]) -> list[onnx.ModelProto]:
+        """The slice graph with each branch, which corrects only these sequences."""
+        is_taught = torch.tensor([[float(name in sequences)] for name in info.sequences])
+        return [self._attached(graph, info, one.state_dict() | {"is_taught": is_taught}) for one in self.branches]
+
+    def _attached(self, graph: onnx.ModelProto, info: ModelInfo, weights: Mapping[str, Tensor]) -> onnx.ModelProto:
+        extension = Extension(graph.graph, info, "mask")
+        given = [extension.constant(values.contiguous().numpy()) for values in weights.values()]
+        given += [extension.supersede(TUMOUR_MAP), SEQUENCE_PROBABILITIES]
+        given += [extension.add("Cast", tap, to=onnx.TensorProto.FLOAT) for tap in self.taps]
+        inputs = {f"input{number}": name for number, name in enumerate(given)}
+        extension.add("Identity", extension.inline(self.traced, inputs), output=TUMOUR_MAP)
+        return extension.finished()
 
 
 def taps_of(graph: onnx.ModelProto, info: ModelInfo) -> list[str]:
@@ -150,9 +166,7 @@ def tune(
             optimiser.zero_grad()
             mask_loss(branch(*inputs), marks)[of_fold != left_out].mean().backward()
             optimiser.step()
-    inner = _traced(start, first)
-    *without_fold, on_all = (_attached(graph, info, inner, taps, branch) for branch in branches)
-    return Tuned(without_fold, on_all)
+    return Tuned(branches, taps, _traced(start, first))
 
 
 def _recipe(info: ModelInfo, steps: int, folds: int) -> Recipe:
@@ -197,15 +211,3 @@ def _traced(branch: Correction, inputs: Sequence[Tensor]) -> onnx.ModelProto:
     weights, batch = [values.clone() for values in branch.state_dict().values()], {0: torch.export.Dim("batch")}
     named = {f"input{number}": values for number, values in enumerate((*weights, *inputs))}
     return traced(_WithAnyWeights(branch), named, ["corrected"], ((None,) * len(weights) + (batch,) * len(inputs),))
-
-
-def _attached(
-    graph: onnx.ModelProto, info: ModelInfo, inner: onnx.ModelProto, taps: Sequence[str], branch: Correction
-) -> onnx.ModelProto:
-    extension = Extension(graph.graph, info, "mask")
-    given = [extension.constant(values.contiguous().numpy()) for values in branch.state_dict().values()]
-    given += [extension.supersede(TUMOUR_MAP), SEQUENCE_PROBABILITIES]
-    given += [extension.add("Cast", tap, to=onnx.TensorProto.FLOAT) for tap in taps]
-    inputs = {f"input{number}": name for number, name in enumerate(given)}
-    extension.add("Identity", extension.inline(inner, inputs), output=TUMOUR_MAP)
-    return extension.finished()
