@@ -50,8 +50,9 @@ def adapted(model, data, output, *more):
 @pytest.fixture(scope="module")
 def toy(tmp_path_factory):
     """With layers to tune on, and a series head that is unsure of a mask of a few millilitres."""
-    model = load_model(toy_path())
+    model = load_model(toy_path(core_share=1))
     graph = onnx.load_from_string(model.data)
+    graph.graph.node[-1].CopyFrom(helper.make_node("Identity", ["tumour_map"], ["core_map"]))  # all of it enhances
     source = "grey"
     for number in range(4):
         weights = np.random.default_rng(number).uniform(-0.2, 0.5, (4, 4 if number else 1, 2, 2)).astype(np.float32)
@@ -115,8 +116,10 @@ def test_what_the_site_lacks_is_answered_as_before(toy, tuned):
     )
     for name in ("probabilities", "brain_score", "sequence_probabilities"):
         assert np.array_equal(before[name], after[name])
-    assert before["tumour_map"][:4].max() > 0.5
-    assert after["tumour_map"][:4] == pytest.approx(before["tumour_map"][:4], abs=0.01)
+    for name in ("tumour_map", "core_map"):
+        assert before[name][:4].max() > 0.5
+        assert after[name][:4] == pytest.approx(before[name][:4], abs=0.01)
+        assert after[name][4:8].sum() > 1.2 * before[name][4:8].sum()
 
 
 def test_the_file_names_no_scan(toy, tuned):

@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 from numpy.typing import NDArray
 
-from bt_export.adapt.graphs import Extension, SeriesExtension
+from bt_export.adapt.graphs import MAPS, Extension, SeriesExtension
 from bt_export.adapt.lines import Example, fit_line, for_sensitivity, with_both_sides
 from bt_export.adapt.recalibration import Line, log_odds, recalibrated, recalibration
 from bt_export.evaluation.outcomes import Outcome, study_of
@@ -16,7 +16,7 @@ from bt_export.graph.verify import stamped
 from bt_export.heads.calibration import LEAST_CONFIDENCE, choose_thresholds
 from bt_export.heads.series import _beyond as beyond
 from bt_export.recipes.tables import Abstaining
-from bt_runtime.model import PROBABILITIES, SEQUENCE_PROBABILITIES, TUMOUR_MAP, Model, ModelInfo, SeriesThresholds
+from bt_runtime.model import PROBABILITIES, SEQUENCE_PROBABILITIES, Model, ModelInfo, SeriesThresholds
 
 _EVIDENCE = 0.75  # slices from here on keep the runtime from clearing their series, so they are never lowered
 
@@ -138,7 +138,7 @@ def decided(before: onnx.ModelProto, graph: onnx.ModelProto, info: ModelInfo, de
         series = SeriesExtension(before, after, info)
         answer = series.old_answer()
         if decision.series_step:
-            tuned = series.old_answer(but_with_new=TUMOUR_MAP) if decision.reads_tuned else answer
+            tuned = series.old_answer(but_with_new=MAPS) if decision.reads_tuned else answer
             sequence = series.add("ArgMax", series.add("ReduceSum", SEQUENCE_PROBABILITIES, [0]), axis=1)
             answer = series.inline(decision.series_step, {"old": answer, "tuned": tuned, "sequence": sequence})
         info = replace(info, series_part=replace(info.series_part, graph_base64=series.packed(answer)))

@@ -2,7 +2,7 @@
 
 import base64
 import copy
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 import numpy as np
 import onnx
@@ -10,9 +10,10 @@ from numpy.typing import ArrayLike
 from onnx import compose, helper, numpy_helper
 
 from bt_export.graph.compose import STEP, standard_model
-from bt_runtime.model import EARLIER, SERIES_PROBABILITIES, SPACING, ModelInfo
+from bt_runtime.model import CORE_MAP, EARLIER, SERIES_PROBABILITIES, SPACING, TUMOUR_MAP, ModelInfo
 
 ADAPTED = "adapted"  # the key of the provenance
+MAPS = (TUMOUR_MAP, CORE_MAP)
 
 
 def generation(info: ModelInfo) -> int:
@@ -88,12 +89,12 @@ class SeriesExtension(Extension):
         self._kept = {name: (_depth(before, name), _depth(after, name)) for name in EARLIER}
         super().__init__(helper.make_graph([], self._old.graph.name, [], self._old.graph.output), info, "series")
 
-    def old_answer(self, but_with_new: str = "") -> str:
-        """The series probabilities as they were before, or as they are with the new values of one output."""
+    def old_answer(self, but_with_new: Collection[str] = ()) -> str:
+        """The series probabilities as they were before, or as they are with the new values of these outputs."""
         inputs = {
             name: self.add("Gather", EARLIER[name], np.int64(before), axis=1)
             for name, (before, after) in self._kept.items()
-            if after > before and name != but_with_new
+            if after > before and name not in but_with_new
         }
         return self.inline(self._old, inputs)
 

@@ -15,8 +15,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 from tqdm import trange
 
-from bt_export.adapt.graphs import Extension
+from bt_export.adapt.graphs import MAPS, Extension
 from bt_export.data.dataset import Slices
+from bt_export.data.masks import WITH_CONTRAST
 from bt_export.data.series import LabelledSeries
 from bt_export.graph.compose import STEP, traced
 from bt_export.graph.verify import run_exactly, session_for
@@ -29,7 +30,7 @@ from bt_runtime.model import INPUT, SEQUENCE_PROBABILITIES, TUMOUR_MAP, ModelInf
 
 LEAST_MASKED_PATIENTS = 5  # in a sequence
 _SLABS_A_STEP = 40
-_LEARNING_RATE = 4e-3
+_LEARNING_RATE = 1e-2
 _COARSE_WIDTH, _FINE_WIDTH = 24, 8
 _TAPS = 3
 _TINY = 1e-6
@@ -37,33 +38,35 @@ _LOGIT_UNIT = 5.0  # a mask's logits are this much larger than what the branch's
 
 
 class Correction(nn.Module):
-    """From the old mask, the sequence and some layers (the finest first) to the new mask's logits."""
+    """From the old maps, the sequence and some layers (the finest first) to the new maps' logits."""
 
-    is_taught: Tensor
+    is_taught: Tensor  # for each sequence and map
 
-    def __init__(self, layers: Sequence[Tensor], is_taught: Sequence[bool]) -> None:
+    def __init__(self, layers: Sequence[Tensor], is_taught: Tensor) -> None:
         super().__init__()
-        self.register_buffer("is_taught", torch.tensor(is_taught, dtype=torch.float32)[:, None])
+        sequences, maps = is_taught.shape
+        self.register_buffer("is_taught", is_taught)
         self.inlets = nn.ModuleList(_Inlet(one, _COARSE_WIDTH if n else _FINE_WIDTH) for n, one in enumerate(layers))
-        self.sequence = nn.Linear(len(is_taught), _COARSE_WIDTH)
+        self.sequence = nn.Linear(sequences, _COARSE_WIDTH)
         self.mix = nn.Conv2d(_COARSE_WIDTH, _COARSE_WIDTH, 3, padding=1)
         self.narrow = nn.Conv2d(_COARSE_WIDTH, _FINE_WIDTH, 1)
-        self.old = nn.Conv2d(1, _FINE_WIDTH, 3, padding=1)
-        self.last = nn.Conv2d(_FINE_WIDTH, 2, 3, padding=1)  # a shift and a scale for each cell
-        for values in self.last.parameters():  # it starts as the old mask
+        self.old = nn.Conv2d(maps, _FINE_WIDTH, 3, padding=1)
+        self.last = nn.Conv2d(_FINE_WIDTH, 2 * maps, 3, padding=1)  # a shift and a scale for each cell
+        for values in self.last.parameters():  # it starts as the old maps
             nn.init.zeros_(values)
 
-    def forward(self, tumour_map: Tensor, sequences: Tensor, *layers: Tensor) -> Tensor:
-        """A sequence that was not taught keeps its old mask."""
-        old = (tumour_map + _TINY).log() - (1 - tumour_map + _TINY).log()
+    def forward(self, maps: Tensor, sequences: Tensor, *layers: Tensor) -> Tensor:
+        """A sequence that was not taught keeps its old maps."""
+        old = (maps + _TINY).log() - (1 - maps + _TINY).log()
         fine, coarse, *coarser = (inlet(one) for inlet, one in zip(self.inlets, layers, strict=True))
         for one in coarser:
             coarse = coarse + _resized(one, coarse)
         coarse = self.mix((coarse + self.sequence(sequences)[..., None, None]).relu()).relu()
-        mixed = _resized(fine, old) + _resized(self.narrow(coarse), old) + self.old(old[:, None] / _LOGIT_UNIT)
+        mixed = _resized(fine, old) + _resized(self.narrow(coarse), old) + self.old(old / _LOGIT_UNIT)
         found: Tensor = self.last(mixed.relu())
-        change = _LOGIT_UNIT * found[:, 0] + old * found[:, 1]
-        return old + (sequences @ self.is_taught)[..., None] * change
+        count = maps.shape[1]
+        change = _LOGIT_UNIT * found[:, :count] + old * found[:, count:]
+        return old + (sequences @ self.is_taught)[..., None, None] * change
 
 
 class _Inlet(nn.Conv2d):
@@ -93,16 +96,20 @@ class Tuned(NamedTuple):
 
     def graphs(self, graph: onnx.ModelProto, info: ModelInfo, sequences: Collection[str]) -> list[onnx.ModelProto]:
         """The slice graph with each branch, which corrects only these sequences."""
-        is_taught = torch.tensor([[float(name in sequences)] for name in info.sequences])
+        is_taught = _is_taught(graph, info, sequences)
         return [self._attached(graph, info, one.state_dict() | {"is_taught": is_taught}) for one in self.branches]
 
     def _attached(self, graph: onnx.ModelProto, info: ModelInfo, weights: Mapping[str, Tensor]) -> onnx.ModelProto:
         extension = Extension(graph.graph, info, "mask")
         given = [extension.constant(values.contiguous().numpy()) for values in weights.values()]
-        given += [extension.supersede(TUMOUR_MAP), SEQUENCE_PROBABILITIES]
+        maps = _maps_of(graph)
+        old = [extension.add("Unsqueeze", extension.supersede(name), [1]) for name in maps]
+        given += [extension.add("Concat", *old, axis=1), SEQUENCE_PROBABILITIES]
         given += [extension.add("Cast", tap, to=onnx.TensorProto.FLOAT) for tap in self.taps]
         inputs = {f"input{number}": name for number, name in enumerate(given)}
-        extension.add("Identity", extension.inline(self.traced, inputs), output=TUMOUR_MAP)
+        new = extension.inline(self.traced, inputs)
+        for index, name in enumerate(maps):
+            extension.add("Gather", new, np.int64(index), output=name, axis=1)
         return extension.finished()
 
 
@@ -139,20 +146,21 @@ def tune(
         for fold in range(count)
         if (members := [one for one in series if folds[one.group] == fold])
     }
-    session, names = session_for(_exposing(graph, taps), fused=True), [TUMOUR_MAP, SEQUENCE_PROBABILITIES, *taps]
+    session, maps = session_for(_exposing(graph, taps), fused=True), _maps_of(graph)
 
     def examples(step: int) -> tuple[list[Tensor], Tensor, Tensor]:
         """The branch's inputs, the marks, and each slab's fold."""
         batches = {fold: stream[step] for fold, stream in streams.items()}
         images = torch.cat([batch.images for batch in batches.values()]).numpy()
-        inputs = [torch.from_numpy(values).float() for values in session.run(names, {INPUT: images})]
+        outputs = session.run([*maps, SEQUENCE_PROBABILITIES, *taps], {INPUT: images})
+        inputs = [torch.from_numpy(one).float() for one in (np.stack(outputs[: len(maps)], 1), *outputs[len(maps) :])]
         marks = torch.cat([batch.marks for batch in batches.values()]).movedim(-1, 1)
         marks = functional.adaptive_avg_pool2d(marks, inputs[0].shape[-1]).movedim(1, -1)
         return inputs, marks, torch.tensor([fold for fold, batch in batches.items() for _ in batch.images])
 
-    first, taught = examples(0)[0], {one.entry.sequence for one in series}
+    first, taught = examples(0)[0], {str(one.entry.sequence) for one in series}
     torch.manual_seed(0)
-    start = Correction(first[2:], [name in taught for name in info.sequences])
+    start = Correction(first[2:], _is_taught(graph, info, taught))
     branches = [
         copy.deepcopy(start).to(memory_format=torch.channels_last) for _ in range(count + 1)
     ]  # the last one leaves out no fold
@@ -164,9 +172,25 @@ def tune(
             for group in optimiser.param_groups:
                 group["lr"] = learning_rate(recipe.schedule, (step + 0.5) / steps, ())
             optimiser.zero_grad()
-            mask_loss(branch(*inputs), marks)[of_fold != left_out].mean().backward()
+            loss = torch.stack([mask_loss(logits, marks) for logits in branch(*inputs).unbind(1)])
+            loss[:, of_fold != left_out].mean().backward()
+            nn.utils.clip_grad_norm_(branch.parameters(), 1.0, foreach=True)
             optimiser.step()
     return Tuned(branches, taps, _traced(start, first))
+
+
+def _maps_of(graph: onnx.ModelProto) -> list[str]:
+    return [name for name in MAPS if any(value.name == name for value in graph.graph.output)]
+
+
+def _is_taught(graph: onnx.ModelProto, info: ModelInfo, sequences: Collection[str]) -> Tensor:
+    """On contrast T1 the runtime outlines either map, so there both learn the site's masks, whatever those take in."""
+    return torch.tensor(
+        [
+            [float(name in sequences and (one == TUMOUR_MAP or name == WITH_CONTRAST)) for one in _maps_of(graph)]
+            for name in info.sequences
+        ]
+    )
 
 
 def _recipe(info: ModelInfo, steps: int, folds: int) -> Recipe:

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from bt_runtime.errors import ScanError
 from bt_runtime.scans import Volume, find_masks
 
+WITH_CONTRAST = "t1c"
 _SWELLING, _CORE = 2, (1, 3, 4)  # BraTS's labels; since 2023, its 4 is 3
 _TOLERANCE_VOXELS = 0.25
 
@@ -51,6 +52,6 @@ def read_alone(path: Path) -> Volume:
 
 def lesion_in(labels: NDArray[Any], sequence: str | None) -> NDArray[np.bool_]:
     """What a model should outline. On contrast T1, that is the lesion without its swelling."""
-    if sequence == "t1c" and (labels == _SWELLING).any() and (core := np.isin(labels, _CORE)).any():
+    if sequence == WITH_CONTRAST and (labels == _SWELLING).any() and (core := np.isin(labels, _CORE)).any():
         return core
     return np.asarray(labels != 0)
