@@ -1,9 +1,7 @@
 """The `bt` command."""
 
 import argparse
-import json
-from collections.abc import Iterator, Sequence
-from dataclasses import asdict
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +9,7 @@ import bt_models
 from bt_runtime.classifier import Classifier
 from bt_runtime.cli import model_options, predict
 from bt_runtime.cli.command import add_command, add_engine_arguments, new_parser, run_command
+from bt_runtime.cli.info import info
 from bt_runtime.engines import ENGINES, check_every_size, installed
 from bt_runtime.errors import BtError, EngineError, UnavailableError, missing_extra
 from bt_runtime.model import load_model
@@ -36,9 +35,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     config.add_arguments(serve)
     model_options.add_arguments(serve)
 
-    info = add_command(commands, "info", "Describe a model.", "bt info edge --format json", _info)
-    info.add_argument("model", nargs="?", metavar="MODEL", help=model_help)
-    info.add_argument("--format", choices=("table", "json"), default="table")
+    describe = add_command(commands, "info", "Describe a model or a firmware file.", "bt info edge --format json", info)
+    describe.add_argument("model", nargs="?", metavar="MODEL", help=model_help)
+    describe.add_argument("--format", choices=("table", "json"), default="table")
 
     description = "Check models' stored answers on every engine that is installed."
     test = add_command(commands, "selftest", description, "bt selftest mine.onnx", _selftest)
@@ -65,31 +64,6 @@ def _serve(parser: argparse.ArgumentParser, options: argparse.Namespace) -> int:
     chosen = model_options.Choice.of(options)
     serve(settings, LiveModel(chosen.load(), chosen.open_and_say), chosen.settings.batch_size or settings.queue_size)
     return 0
-
-
-def _info(options: argparse.Namespace) -> int:
-    model = load_model(options.model)
-    facts: dict[str, Any] = {"file": model.source, "size_bytes": len(model.data), "checksum": model.checksum}
-    facts |= asdict(model.info) | {"installed_engines": installed()}
-    del facts["self_test"], facts["fingerprints"]
-    if options.format == "json":
-        print(json.dumps(facts, indent=2))
-        return 0
-    facts["provenance"].pop("recipe", None)
-    for key in ("precision_gate", "history"):
-        facts["scores"].pop(key, None)
-    rows = list(_flattened(facts))
-    for name, value in rows:
-        print(printable(f"{name:{max(len(name) for name, _ in rows)}}  {value}"))
-    return 0
-
-
-def _flattened(facts: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
-    for name, value in facts.items():
-        if isinstance(value, dict):
-            yield from _flattened(value, f"{prefix}{name}.")
-        elif value is not None:
-            yield prefix + name, ", ".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
 
 
 def _selftest(options: argparse.Namespace) -> int:

@@ -1,5 +1,6 @@
 """What a model file holds, and how it is read."""
 
+from bt_runtime.model import firmware
 from bt_runtime.model.info import (
     BRAIN_SCORE,
     CORE_MAP,
@@ -54,6 +55,7 @@ __all__ = [
     "SeriesRule",
     "SeriesThresholds",
     "Thresholds",
+    "firmware",
     "load_model",
     "metadata_for",
     "parse_model",

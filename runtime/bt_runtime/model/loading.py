@@ -14,6 +14,7 @@ from google.protobuf.unknown_fields import UnknownFieldSet
 
 import bt_models
 from bt_runtime.errors import ModelError, first_line
+from bt_runtime.model import firmware
 from bt_runtime.model.info import FORMAT_VERSION, ModelInfo
 
 INFO_KEY, CHECKSUM_KEY = "bt_edge", "bt_edge.sha256"
@@ -62,6 +63,8 @@ def parse_model(data: bytes, source: str) -> Model:
         metadata = {entry[1][0]: entry.get(2, [b""])[0] for entry in map(_fields, parts.get(_METADATA_FIELD, ()))}
     except (DecodeError, KeyError) as error:
         raise ModelError(f"{source} is damaged or is not an ONNX file; copy or export it again") from error
+    if firmware.SOURCE_KEY.encode() in metadata and INFO_KEY.encode() not in metadata:
+        raise firmware.refusal(data, metadata, source)
     if (text := metadata.get(INFO_KEY.encode())) is None:
         raise ModelError(f"{source} is an ONNX file without bt-edge's metadata; make one with `bt-export export`")
     try:
