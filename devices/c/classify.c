@@ -1,140 +1,89 @@
-/* Classify raw frames with a file from `bt-export firmware`, on onnxruntime's C API.
+/* Classify raw files with the library, and print a line for each. A research aid, not a medical device.
  *
- *     classify frame.onnx FRAME.raw...
+ *     classify MODEL.onnx FILE.raw...
  *
- * It first checks this device against the model's stored answer to frame.onnx.raw. Then it prints a line for each frame:
- * the status, the label and the probabilities. A research aid, not a medical device.
+ * docs/firmware.md describes the files and the lines.
  */
-#define _POSIX_C_SOURCE 200809L
-#include <onnxruntime_c_api.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <string.h>
 
-enum { STATUS, LABEL, PROBABILITIES, FEATURES, OUTPUTS };
+#include "bt_edge.h"
 
-static const OrtApi *ort;
-static OrtSession *session;
-static OrtAllocator *allocator;
-static OrtValue *frame, *outputs[OUTPUTS];
-
-static void fail(const char *what, const char *why) {
+static int fail(const char *what, const char *why) {
     fprintf(stderr, "classify: %s: %s\n", what, why);
-    exit(2);
+    return 2;
 }
 
-static void check(OrtStatus *status) {
-    if (status) fail("onnxruntime", ort->GetErrorMessage(status));
+static int read_numbers(FILE *file, double *numbers, size_t count) {
+    while (count && fscanf(file, "%lf", numbers++) == 1) count--;
+    return count == 0;
 }
 
-static void *data(OrtValue *value) {
-    void *start;
-    check(ort->GetTensorMutableData(value, &start));
-    return start;
+/* A line of text with the type, the matrix and the geometry. The caller frees the positions. */
+static int read_header(FILE *file, bt_edge_series *series, double **positions_mm) {
+    int type;
+    if (fscanf(file, "%1d %5zu %5zu %5zu", &type, &series->columns, &series->rows, &series->slices) != 4) return 0;
+    series->type = (bt_edge_type)type;
+    series->positions_mm = *positions_mm = calloc(series->slices, 3 * sizeof(double));
+    return *positions_mm && read_numbers(file, series->orientation, 6) && read_numbers(file, series->pixel_spacing_mm, 2) &&
+           read_numbers(file, *positions_mm, 3 * series->slices) && fgetc(file) == '\n';
 }
 
-static size_t count(OrtValue *value) {
-    OrtTensorTypeAndShapeInfo *shape;
-    size_t elements;
-    check(ort->GetTensorTypeAndShape(value, &shape));
-    check(ort->GetTensorShapeElementCount(shape, &elements));
-    ort->ReleaseTensorTypeAndShapeInfo(shape);
-    return elements;
+/* In firmware, these are the scanner's own buffer. */
+static void *read_pixels(FILE *file, size_t *bytes) {
+    const long start = ftell(file), end = fseek(file, 0, SEEK_END) ? -1 : ftell(file);
+    void *pixels = start < 0 || end < start || fseek(file, start, SEEK_SET) ? NULL : malloc((size_t)(end - start) + 1);
+    if (pixels) *bytes = fread(pixels, 1, (size_t)(end - start), file);
+    return pixels;
 }
 
-static char *metadata(const char *key) {
-    OrtModelMetadata *all;
-    char *value;
-    check(ort->SessionGetModelMetadata(session, &all));
-    check(ort->ModelMetadataLookupCustomMetadataMap(all, allocator, key, &value));
-    ort->ReleaseModelMetadata(all);
-    if (!value) fail("the model", "expected a file from `bt-export firmware`");
-    return value;
-}
-
-/* Allocates the one input buffer, and returns its size in bytes. */
-static size_t make_frame(void) {
-    OrtTypeInfo *input;
-    const OrtTensorTypeAndShapeInfo *tensor;
-    ONNXTensorElementDataType type;
-    int64_t shape[2];
-    check(ort->SessionGetInputTypeInfo(session, 0, &input));
-    check(ort->CastTypeInfoToTensorInfo(input, &tensor));
-    check(ort->GetTensorElementType(tensor, &type));
-    check(ort->GetDimensions(tensor, shape, 2));
-    ort->ReleaseTypeInfo(input);
-    check(ort->CreateTensorAsOrtValue(allocator, shape, 2, type, &frame));
-    return count(frame) * (type == ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT ? 4 : type == ONNX_TENSOR_ELEMENT_DATA_TYPE_UINT8 ? 1 : 2);
-}
-
-/* In firmware, the scanner fills data(frame) in place of the file. The outputs' buffers are reused from call to call. */
-static void run(const char *path, size_t bytes) {
-    static const char *input = "frame", *names[OUTPUTS] = {"status", "label", "probabilities", "features"};
-    FILE *file = fopen(path, "rb");
-    if (!file) fail(path, "can't be opened");
-    if (fread(data(frame), 1, bytes, file) != bytes || fgetc(file) != EOF) fail(path, "is not one frame of the model's matrix");
-    fclose(file);
-    check(ort->Run(session, NULL, &input, (const OrtValue *const *)&frame, 1, names, OUTPUTS, outputs));
-}
-
-/* `stored` is the tolerance, a step, and every step'th feature. */
-static void check_features(char *stored) {
-    double tolerance = strtod(stored, &stored), error = 0, size = 0;
-    size_t step = strtoul(stored, &stored, 10), features = count(outputs[FEATURES]);
-    const float *found = data(outputs[FEATURES]);
-    for (size_t i = 0; i < features; i += step) {
-        double expected = strtod(stored, &stored);
-        error += (found[i] - expected) * (found[i] - expected);
-        size += expected * expected;
+static void print_result(const bt_edge *model, const bt_edge_result *result) {
+    const bt_edge_lesion *lesion = &result->lesion;
+    fputs(bt_edge_status_name(result->status), stdout);
+    if (result->label) printf("\t%s", result->label);
+    for (size_t i = 0; result->label && i < bt_edge_class_count(model); i++) printf("\t%.6f", result->probabilities[i]);
+    if (result->sequence) printf("\tsequence=%s", result->sequence);
+    for (uint32_t bit = 1; bt_edge_reason_name(bit); bit <<= 1) {
+        if (result->reasons & bit) printf("\treason=%s", bt_edge_reason_name(bit));
     }
-    if (!(error <= tolerance * tolerance * size)) fail("the self-test", "failed; use an FP32 model on this device");
+    if (result->lesion_count) {
+        printf("\tlesions=%d\tprobability=%.4f\tvolume_ml=%.3f\tdiameter_mm=%.1f\tcentre_mm=%.1f,%.1f,%.1f\tslice=%d",
+               (int)result->lesion_count, lesion->probability, lesion->volume_ml, lesion->diameter_mm,
+               lesion->centre_mm[0], lesion->centre_mm[1], lesion->centre_mm[2], (int)lesion->slice);
+    }
+    putchar('\n');
 }
 
-static void print_class(const char *classes, int64_t label) {
-    while (label-- > 0) classes = strchr(classes, '\n') + 1;
-    printf("\t%.*s", (int)strcspn(classes, "\n"), classes);
+static int classify(const bt_edge *model, const char *path) {
+    FILE *file = fopen(path, "rb");
+    if (!file) return fail(path, "can't be opened");
+    const int takes_frames = bt_edge_frame_bytes(model) > 0;
+    bt_edge_series series = {0};
+    double *positions_mm = NULL;
+    void *pixels = takes_frames || read_header(file, &series, &positions_mm) ? read_pixels(file, &series.voxel_bytes) : NULL;
+    fclose(file);
+    series.voxels = pixels;
+
+    bt_edge_result result;
+    bt_edge_error error = {"can't be read; expected a plain file, which for a series starts with its geometry"};
+    bt_edge_code code = BT_EDGE_BAD_ARGUMENT;
+    if (pixels && takes_frames) code = bt_edge_classify_frame(model, pixels, series.voxel_bytes, &result, &error);
+    if (pixels && !takes_frames) code = bt_edge_classify(model, &series, &result, &error);
+    free(pixels);
+    free(positions_mm);
+    if (code != BT_EDGE_SUCCESS) return fail(path, error.message);
+    print_result(model, &result);
+    return fflush(stdout) ? fail("the output", "can't be written") : 0;
 }
 
 int main(int argc, char **argv) {
-    static const char *statuses[] = {"ok", "uncertain", "rejected"};
-    OrtEnv *environment;
-    OrtSessionOptions *options;
-    char test_frame[4096];
-    if (argc < 2) fail("usage", "classify MODEL.onnx [FRAME.raw...]");
-
-    /* Newer builds report usage unless this is set before the environment is made. */
-    setenv("ORT_DISABLE_TELEMETRY", "1", 1);
-    if (!(ort = OrtGetApiBase()->GetApi(ORT_API_VERSION))) fail("onnxruntime", "is older than its header");
-    check(ort->CreateEnv(ORT_LOGGING_LEVEL_ERROR, "bt-edge", &environment));
-    check(ort->DisableTelemetryEvents(environment));
-    check(ort->CreateSessionOptions(&options));
-    check(ort->SetIntraOpNumThreads(options, 1));
-    check(ort->CreateSession(environment, argv[1], options, &session));
-    check(ort->GetAllocatorWithDefaultOptions(&allocator));
-
-    char *stored = metadata("self_test"), *classes = metadata("classes");
-    size_t bytes = make_frame();
-    snprintf(test_frame, sizeof test_frame, "%s.raw", argv[1]);
-    run(test_frame, bytes);
-    check_features(stored);
+    bt_edge *model;
+    bt_edge_error error;
+    int status = 0;
+    if (argc < 2) return fail("usage", "classify MODEL.onnx [FILE.raw...]");
+    if (bt_edge_open(argv[1], 1, &model, &error) != BT_EDGE_SUCCESS) return fail(argv[1], error.message);
     fputs("classify: the self-test passed\n", stderr);
-
-    for (int i = 2; i < argc; i++) {
-        run(argv[i], bytes);
-        const int64_t label = *(int64_t *)data(outputs[LABEL]);
-        const float *probabilities = data(outputs[PROBABILITIES]);
-        fputs(statuses[*(int64_t *)data(outputs[STATUS])], stdout);
-        if (label >= 0) print_class(classes, label);
-        for (size_t c = 0; label >= 0 && c < count(outputs[PROBABILITIES]); c++) printf("\t%.6f", probabilities[c]);
-        if (putchar('\n') == EOF || fflush(stdout)) fail("the output", "can't be written");
-    }
-
-    allocator->Free(allocator, stored);
-    allocator->Free(allocator, classes);
-    for (int i = 0; i < OUTPUTS; i++) ort->ReleaseValue(outputs[i]);
-    ort->ReleaseValue(frame);
-    ort->ReleaseSession(session);
-    ort->ReleaseSessionOptions(options);
-    ort->ReleaseEnv(environment);
-    return 0;
+    for (int i = 2; i < argc && status == 0; i++) status = classify(model, argv[i]);
+    bt_edge_close(model);
+    return status;
 }

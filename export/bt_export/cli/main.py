@@ -60,13 +60,14 @@ def _add_training(commands: Any) -> None:
     export.add_argument("--untrained", action="store_true", help="random weights, to profile hardware without data")
     _add_changes(export)
 
-    description = "Make a file that takes a scanner's raw frame, for a program without Python."
-    firmware = add("firmware", description, "edge --matrix 256x256 --output frame.onnx")
+    description = "Make a file for the C library, which takes a scanner's raw series and gives the whole answer."
+    firmware = add("firmware", description, "edge --output firmware.onnx")
     firmware.add_argument("model", metavar="MODEL", help="a file or a shipped model")
-    firmware.add_argument("--matrix", type=_matrix, required=True, metavar="ROWSxCOLUMNS")
-    firmware.add_argument("--dtype", choices=("uint8", "uint16", "int16", "float32"), default="uint16")
-    firmware.add_argument("--aspect", type=float, default=1.0, help="a pixel's height over its width; default: 1")
-    firmware.add_argument("--output", type=Path, required=True, metavar="FILE", help="a test frame goes to FILE.raw")
+    firmware.add_argument("--output", type=Path, required=True, metavar="FILE", help="a test scan goes to FILE.raw")
+    frames = firmware.add_argument_group("for single upright frames of one matrix, in place of series")
+    frames.add_argument("--matrix", type=_matrix, metavar="ROWSxCOLUMNS")
+    frames.add_argument("--dtype", choices=("uint8", "uint16", "int16", "float32"), help="default: uint16")
+    frames.add_argument("--aspect", type=float, help="a pixel's height over its width; default: 1")
 
     denoiser = add("train-denoiser", "Train DnCNN and its slim student.", "--data scans/ --output runs/denoiser")
     _add_data(denoiser)

@@ -5,7 +5,7 @@ from argparse import Namespace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from bt_export.errors import RecipeError
+from bt_export.errors import ExportError, RecipeError
 from bt_export.recipes.tables import built_in, load_recipe
 from bt_runtime.errors import BtError
 from bt_runtime.support import check_writable
@@ -114,7 +114,14 @@ def slices(options: Namespace) -> None:
 
 
 def firmware(options: Namespace) -> None:
-    from bt_export.graph.firmware import export_firmware
+    from bt_export.graph.firmware import export_for_frames, export_for_series
 
-    export_firmware(options.model, options.matrix, options.dtype, options.aspect, options.output)
-    print(f"wrote {options.output}, and the frame of its self-test, {options.output}.raw")
+    if options.matrix:
+        aspect = 1.0 if options.aspect is None else options.aspect
+        export_for_frames(options.model, options.matrix, options.dtype or "uint16", aspect, options.output)
+        print(f"wrote {options.output}, and the frame of its self-test, {options.output}.raw")
+    elif options.dtype or options.aspect is not None:
+        raise ExportError("--dtype and --aspect need --matrix; leave them out, as a file for series takes any")
+    else:
+        export_for_series(options.model, options.output)
+        print(f"wrote {options.output}, and a generated series to try it on, {options.output}.raw")

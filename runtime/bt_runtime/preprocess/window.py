@@ -1,7 +1,7 @@
 """Measure a window and a crop around the head, and apply them.
 
 Every step depends on ranks and proportions alone, so bit depth, rescaling and empty margins don't change the result.
-Changing one changes the model format. For firmware, `bt_export.steps.fit` puts `fit_slice` into a graph, from the
+Changing one changes the model format. For firmware, `bt_export.graph.firmware` repeats them in a graph, from the
 constants here.
 """
 

@@ -11,7 +11,7 @@ from bt_runtime.errors import ScanError
 from bt_runtime.scans import limits
 from bt_runtime.scans.dicom_pixels import decode
 from bt_runtime.scans.frames import Frame
-from bt_runtime.scans.geometry import usual_step_mm
+from bt_runtime.scans.geometry import UNEVEN_RATIO, usual_step_mm
 from bt_runtime.scans.refusal import explained
 from bt_runtime.scans.volume import Spread, Volume, inverted, made_finite
 
@@ -97,4 +97,4 @@ def _affine(frames: Sequence[Frame], positions_mm: tuple[float, ...] | None) -> 
 
 def _has_gaps(positions_mm: tuple[float, ...]) -> bool:
     steps_mm = np.diff(positions_mm)
-    return bool(steps_mm.max() > 1.5 * steps_mm.min())
+    return bool(steps_mm.max() > UNEVEN_RATIO * steps_mm.min())

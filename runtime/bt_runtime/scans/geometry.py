@@ -19,6 +19,7 @@ PLANES = ("sagittal", "coronal", "axial")  # by the patient axis that is their n
 SCREEN = (((0, 1, 0), (0, 0, -1)), ((1, 0, 0), (0, 0, -1)), ((1, 0, 0), (0, 1, 0)))
 MAX_ASPECT = 20
 NORMAL_LENGTHS = (0.5, 2)  # two directions span a plane if their cross product's length lies between these
+UNEVEN_RATIO = 1.5  # if the longest step is this many times the shortest, the affine takes the usual one
 GAP_STEPS = 1.75  # slices this many usual steps apart have one missing between them
 
 
