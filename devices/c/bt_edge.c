@@ -61,7 +61,7 @@ typedef struct {
     const bt_edge *model;
     bt_edge_error *error;
     bt_edge_code code;
-} call;
+} attempt;
 
 typedef struct {
     const char *name;
@@ -81,15 +81,15 @@ typedef struct {
 
 /* Errors */
 
-static call begin(const bt_edge *model, bt_edge_error *error) {
+static attempt begin(const bt_edge *model, bt_edge_error *error) {
     if (error) error->message[0] = '\0';
-    return (call){model, error, BT_EDGE_SUCCESS};
+    return (attempt){model, error, BT_EDGE_SUCCESS};
 }
 
 #ifdef __GNUC__
 __attribute__((format(printf, 3, 4)))
 #endif
-static bool fail(call *call, bt_edge_code code, const char *format, ...) {
+static bool fail(attempt *call, bt_edge_code code, const char *format, ...) {
     va_list values;
     va_start(values, format);
     if (call->error) vsnprintf(call->error->message, sizeof call->error->message, format, values);
@@ -98,13 +98,13 @@ static bool fail(call *call, bt_edge_code code, const char *format, ...) {
     return false;
 }
 
-static bool out_of_memory(call *call) { return fail(call, BT_EDGE_OUT_OF_MEMORY, "out of memory; free some"); }
+static bool out_of_memory(attempt *call) { return fail(call, BT_EDGE_OUT_OF_MEMORY, "out of memory; free some"); }
 
-static bool damaged(call *call, const char *how) {
+static bool damaged(attempt *call, const char *how) {
     return fail(call, BT_EDGE_BAD_FILE, "the model is damaged or is not a firmware file: %s; " EXPORT_AGAIN, how);
 }
 
-static bool ok(call *call, OrtStatus *status) {
+static bool ok(attempt *call, OrtStatus *status) {
     if (!status) return true;
     const OrtApi *ort = call->model->ort;
     const OrtErrorCode code = ort->GetErrorCode(status);
@@ -122,7 +122,7 @@ static bool ok(call *call, OrtStatus *status) {
 
 /* The file and its metadata */
 
-static bool read_file(call *call, const char *path, void **data, size_t *bytes) {
+static bool read_file(attempt *call, const char *path, void **data, size_t *bytes) {
     struct stat facts;
     if (stat(path, &facts) == 0 && !(S_ISREG(facts.st_mode) && facts.st_size > 0 && facts.st_size < INT32_MAX)) {
         return fail(call, BT_EDGE_BAD_FILE, "%s is empty, over 2 GiB or not a plain file; " EXPORT_AGAIN, path);
@@ -156,11 +156,12 @@ static bool crc_matches(const unsigned char *data, size_t bytes) {
 }
 
 /* The text is NULL if the file has no such entry. */
-static bool read_lines(call *call, const char *key, lines *found) {
+static bool read_lines(attempt *call, const char *key, lines *found) {
     const OrtApi *ort = call->model->ort;
     OrtModelMetadata *all = NULL;
-    const bool is_read = ok(call, ort->SessionGetModelMetadata(call->model->session, &all)) &&
-                         ok(call, ort->ModelMetadataLookupCustomMetadataMap(all, call->model->allocator, key, &found->text));
+    const bool is_read =
+        ok(call, ort->SessionGetModelMetadata(call->model->session, &all)) &&
+        ok(call, ort->ModelMetadataLookupCustomMetadataMap(all, call->model->allocator, key, &found->text));
     ort->ReleaseModelMetadata(all);
     for (char *at = is_read ? found->text : NULL; at && *at; found->count++) {
         at = strchr(at, '\n');
@@ -169,7 +170,7 @@ static bool read_lines(call *call, const char *key, lines *found) {
     return is_read;
 }
 
-static bool require_lines(call *call, const char *key, lines *found) {
+static bool require_lines(attempt *call, const char *key, lines *found) {
     return read_lines(call, key, found) && (found->text || damaged(call, "it lacks a firmware file's metadata"));
 }
 
@@ -186,7 +187,7 @@ static void free_lines(const bt_edge *model, lines *all) {
 
 /* Running the graph */
 
-static bool copy_output(call *call, OrtValue *value, output *wanted) {
+static bool copy_output(attempt *call, OrtValue *value, output *wanted) {
     const OrtApi *ort = call->model->ort;
     OrtTensorTypeAndShapeInfo *facts = NULL;
     ONNXTensorElementDataType type;
@@ -199,7 +200,7 @@ static bool copy_output(call *call, OrtValue *value, output *wanted) {
     ort->ReleaseTensorTypeAndShapeInfo(facts);
     if (!is_read) return false;
     if (type != wanted->type || count == 0 || count > wanted->count) {
-        return fail(call, BT_EDGE_BAD_FILE, "the model gives %zu values as %s; expected 1 to %zu, of this library's type",
+        return fail(call, BT_EDGE_BAD_FILE, "the model gives %zu values as %s; expected 1 to %zu, of the usual type",
                     count, wanted->name, wanted->count);
     }
     memcpy(wanted->data, data, count * (type == INT64 ? sizeof(int64_t) : sizeof(float)));
@@ -208,7 +209,7 @@ static bool copy_output(call *call, OrtValue *value, output *wanted) {
 }
 
 /* The inputs are read where they lie. */
-static bool run(call *call, const input *inputs, size_t input_count, output *outputs, size_t output_count) {
+static bool run(attempt *call, const input *inputs, size_t input_count, output *outputs, size_t output_count) {
     const bt_edge *model = call->model;
     const OrtApi *ort = model->ort;
     const char *input_names[MOST_TENSORS], *output_names[MOST_TENSORS];
@@ -231,7 +232,7 @@ static bool run(call *call, const input *inputs, size_t input_count, output *out
     return is_ok;
 }
 
-static bool check_buffer(call *call, const void *data, size_t bytes, const struct voxel_type *type, uint64_t count) {
+static bool check_buffer(attempt *call, const void *data, size_t bytes, const struct voxel_type *type, uint64_t count) {
     if (!data || (uintptr_t)data % type->bytes) {
         return fail(call, BT_EDGE_BAD_ARGUMENT, "the pixels are NULL or misaligned; expected a buffer of their type");
     }
@@ -241,7 +242,7 @@ static bool check_buffer(call *call, const void *data, size_t bytes, const struc
                 (unsigned long long)(count * type->bytes));
 }
 
-static bool check_series(call *call, const bt_edge_series *series) {
+static bool check_series(attempt *call, const bt_edge_series *series) {
     const size_t sides[] = {series->columns, series->rows, series->slices};
     for (size_t axis = 0; axis < COUNT(sides); axis++) {
         if (sides[axis] < 1 || sides[axis] > BT_EDGE_MAX_SIDE) {
@@ -259,7 +260,7 @@ static bool check_series(call *call, const bt_edge_series *series) {
                         (uint64_t)series->columns * series->rows * series->slices);
 }
 
-static bool run_series(call *call, const bt_edge_series *series, output *outputs, size_t output_count) {
+static bool run_series(attempt *call, const bt_edge_series *series, output *outputs, size_t output_count) {
     if (!check_series(call, series)) return false;
     const int64_t slices = (int64_t)series->slices, rows = (int64_t)series->rows, columns = (int64_t)series->columns;
     const bool is_incomplete = series->is_incomplete != 0;
@@ -279,7 +280,7 @@ static bool run_series(call *call, const bt_edge_series *series, output *outputs
     return run(call, inputs, COUNT(inputs), outputs, output_count);
 }
 
-static bool run_frame(call *call, const void *frame, size_t bytes, output *outputs, size_t output_count) {
+static bool run_frame(attempt *call, const void *frame, size_t bytes, output *outputs, size_t output_count) {
     const struct voxel_type *type = call->model->frame_type;
     const int64_t *shape = call->model->frame_shape;
     const input given = {"frame", type->onnx, frame, bytes, 2, {shape[0], shape[1]}};
@@ -290,7 +291,7 @@ static bool run_frame(call *call, const void *frame, size_t bytes, output *outpu
 /* The self-test */
 
 /* The entry is the side of a square slice, and then its pixels. */
-static bool run_stored_slice(call *call, output *outputs, size_t output_count) {
+static bool run_stored_slice(attempt *call, output *outputs, size_t output_count) {
     static const double origin_mm[3];
     lines stored = {NULL, 0};
     if (!require_lines(call, "self_test_slice", &stored)) return false;
@@ -298,14 +299,15 @@ static bool run_stored_slice(call *call, output *outputs, size_t output_count) {
     const size_t side = strtoul(text, &text, 10), count = side <= BT_EDGE_MAX_SIDE ? side * side : 0;
     uint8_t *pixels = malloc(count + 1);
     for (size_t i = 0; pixels && i < count; i++) pixels[i] = (uint8_t)strtoul(text, &text, 10);
-    const bt_edge_series series = {pixels, count, BT_EDGE_UINT8, side, side, 1, {1, 0, 0, 0, 1, 0}, {1, 1}, origin_mm, 0};
+    const bt_edge_series series = {pixels, count, BT_EDGE_UINT8, side, side, 1,
+                                   {1, 0, 0, 0, 1, 0}, {1, 1}, origin_mm, 0};
     const bool is_ok = pixels ? run_series(call, &series, outputs, output_count) : out_of_memory(call);
     free(pixels);
     free_lines(call->model, &stored);
     return is_ok;
 }
 
-static bool run_frame_beside(call *call, const char *path, output *outputs, size_t output_count) {
+static bool run_frame_beside(attempt *call, const char *path, output *outputs, size_t output_count) {
     if (!path) return fail(call, BT_EDGE_BAD_FILE, "a file for frames needs its .raw file; open it with bt_edge_open");
     const size_t room = strlen(path) + sizeof ".raw";
     char *frame_path = malloc(room);
@@ -313,7 +315,8 @@ static bool run_frame_beside(call *call, const char *path, output *outputs, size
     size_t bytes = 0;
     if (!frame_path) return out_of_memory(call);
     snprintf(frame_path, room, "%s.raw", path);
-    const bool is_ok = read_file(call, frame_path, &frame, &bytes) && run_frame(call, frame, bytes, outputs, output_count);
+    const bool is_ok =
+        read_file(call, frame_path, &frame, &bytes) && run_frame(call, frame, bytes, outputs, output_count);
     if (call->code == BT_EDGE_BAD_ARGUMENT) {
         fail(call, BT_EDGE_BAD_FILE, "%s is not one frame of the model's matrix; " EXPORT_AGAIN, frame_path);
     }
@@ -323,7 +326,7 @@ static bool run_frame_beside(call *call, const char *path, output *outputs, size
 }
 
 /* `stored` is the tolerance, a step, and every step'th feature. */
-static bool check_features(call *call, char *stored, const char *path, size_t *class_count) {
+static bool check_features(attempt *call, char *stored, const char *path, size_t *class_count) {
     const double tolerance = strtod(stored, &stored);
     const size_t step = strtoul(stored, &stored, 10);
     size_t numbers = 0;
@@ -348,7 +351,7 @@ static bool check_features(call *call, char *stored, const char *path, size_t *c
                        fail(call, BT_EDGE_SELF_TEST_FAILED, "the self-test failed; use an FP32 model on this device"));
 }
 
-static bool self_test(call *call, bt_edge *model, const char *path) {
+static bool self_test(attempt *call, bt_edge *model, const char *path) {
     lines stored = {NULL, 0};
     if (!require_lines(call, "self_test", &stored)) return false;
     const locale_t plain = newlocale(LC_ALL_MASK, "C", (locale_t)0); /* the program's may want decimal commas */
@@ -366,7 +369,7 @@ static bool self_test(call *call, bt_edge *model, const char *path) {
 
 /* Opening */
 
-static bool start_engine(call *call, bt_edge *model, const void *data, size_t bytes, int threads) {
+static bool start_engine(attempt *call, bt_edge *model, const void *data, size_t bytes, int threads) {
     /* Newer builds report usage unless this is set before their first environment is made. */
     const char *silence = getenv("ORT_DISABLE_TELEMETRY");
     if (!(silence && strcmp(silence, "1") == 0) && setenv("ORT_DISABLE_TELEMETRY", "1", 1)) return out_of_memory(call);
@@ -392,7 +395,7 @@ static bool start_engine(call *call, bt_edge *model, const void *data, size_t by
     return is_ok;
 }
 
-static bool read_frame_input(call *call, bt_edge *model) {
+static bool read_frame_input(attempt *call, bt_edge *model) {
     const OrtApi *ort = model->ort;
     OrtTypeInfo *given = NULL;
     const OrtTensorTypeAndShapeInfo *tensor = NULL;
@@ -411,7 +414,7 @@ static bool read_frame_input(call *call, bt_edge *model) {
 }
 
 /* The first files for frames have no CRC. */
-static bool read_kind(call *call, bt_edge *model, bool is_sealed) {
+static bool read_kind(attempt *call, bt_edge *model, bool is_sealed) {
     lines format = {NULL, 0};
     if (!require_lines(call, "classes", &model->labels) || !read_lines(call, "bt_edge.firmware", &format)) return false;
     if (!format.text) return read_frame_input(call, model);
@@ -426,7 +429,7 @@ static bool read_kind(call *call, bt_edge *model, bool is_sealed) {
            require_lines(call, "faults", &model->faults);
 }
 
-static bool open_bytes(call *call, const void *data, size_t bytes, const char *path, int threads, bt_edge **opened) {
+static bool open_bytes(attempt *call, const void *data, size_t bytes, const char *path, int threads, bt_edge **opened) {
     if (threads < 1 || threads > MOST_THREADS) {
         return fail(call, BT_EDGE_BAD_ARGUMENT, "threads is %d; expected 1 to %d", threads, MOST_THREADS);
     }
@@ -435,7 +438,8 @@ static bool open_bytes(call *call, const void *data, size_t bytes, const char *p
     if (is_sealed && !crc_matches(data, bytes)) return damaged(call, "its checksum is wrong");
     bt_edge *model = calloc(1, sizeof *model);
     if (!(call->model = model)) return out_of_memory(call);
-    if (start_engine(call, model, data, bytes, threads) && read_kind(call, model, is_sealed) && self_test(call, model, path)) {
+    if (start_engine(call, model, data, bytes, threads) && read_kind(call, model, is_sealed) &&
+        self_test(call, model, path)) {
         *opened = model;
         return true;
     }
@@ -443,13 +447,14 @@ static bool open_bytes(call *call, const void *data, size_t bytes, const char *p
     return false;
 }
 
-static bool can_open(call *call, const void *source, bt_edge **model) {
+static bool can_open(attempt *call, const void *source, bt_edge **model) {
     if (model) *model = NULL;
-    return (source && model) || fail(call, BT_EDGE_BAD_ARGUMENT, "found NULL; expected a file, and a place for the model");
+    return (source && model) ||
+           fail(call, BT_EDGE_BAD_ARGUMENT, "found NULL; expected a file, and a place for the model");
 }
 
 bt_edge_code bt_edge_open(const char *path, int threads, bt_edge **model, bt_edge_error *error) {
-    call call = begin(NULL, error);
+    attempt call = begin(NULL, error);
     void *data = NULL;
     size_t bytes = 0;
     if (can_open(&call, path, model) && read_file(&call, path, &data, &bytes)) {
@@ -460,7 +465,7 @@ bt_edge_code bt_edge_open(const char *path, int threads, bt_edge **model, bt_edg
 }
 
 bt_edge_code bt_edge_open_memory(const void *data, size_t bytes, int threads, bt_edge **model, bt_edge_error *error) {
-    call call = begin(NULL, error);
+    attempt call = begin(NULL, error);
     if (can_open(&call, data, model)) open_bytes(&call, data, bytes, NULL, threads, model);
     return call.code;
 }
@@ -486,10 +491,10 @@ static bt_edge_result no_result(void) {
     return result;
 }
 
-static bool can_classify(call *call, const void *scan, bool is_frame, bt_edge_result *result) {
+static bool can_classify(attempt *call, const void *scan, bool is_frame, bt_edge_result *result) {
     if (result) *result = no_result();
     if (!call->model || !scan || !result) {
-        return fail(call, BT_EDGE_BAD_ARGUMENT, "found NULL; expected an open model, a scan and a place for the result");
+        return fail(call, BT_EDGE_BAD_ARGUMENT, "found NULL; expected an open model, a scan and a result");
     }
     return is_frame == (call->model->frame_type != NULL) ||
            fail(call, BT_EDGE_BAD_ARGUMENT, "the model takes %s; export it %s --matrix",
@@ -502,7 +507,7 @@ static bt_edge_status as_status(int64_t number) {
 
 bt_edge_code bt_edge_classify(const bt_edge *model, const bt_edge_series *series, bt_edge_result *result,
                               bt_edge_error *error) {
-    call call = begin(model, error);
+    attempt call = begin(model, error);
     bt_edge_result found = no_result();
     int64_t fault, status, label, reasons, sequence, lesion_count, lesion_slice;
     output outputs[] = {
@@ -539,7 +544,7 @@ bt_edge_code bt_edge_classify(const bt_edge *model, const bt_edge_series *series
 
 bt_edge_code bt_edge_classify_frame(const bt_edge *model, const void *frame, size_t bytes, bt_edge_result *result,
                                     bt_edge_error *error) {
-    call call = begin(model, error);
+    attempt call = begin(model, error);
     float probabilities[BT_EDGE_MAX_CLASSES];
     int64_t status, label;
     output outputs[] = {

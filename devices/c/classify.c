@@ -25,7 +25,8 @@ static int read_header(FILE *file, bt_edge_series *series, double **positions_mm
     if (fscanf(file, "%1d %5zu %5zu %5zu", &type, &series->columns, &series->rows, &series->slices) != 4) return 0;
     series->type = (bt_edge_type)type;
     series->positions_mm = *positions_mm = calloc(series->slices, 3 * sizeof(double));
-    return *positions_mm && read_numbers(file, series->orientation, 6) && read_numbers(file, series->pixel_spacing_mm, 2) &&
+    return *positions_mm && read_numbers(file, series->orientation, 6) &&
+           read_numbers(file, series->pixel_spacing_mm, 2) &&
            read_numbers(file, *positions_mm, 3 * series->slices) && fgetc(file) == '\n';
 }
 
@@ -60,7 +61,8 @@ static int classify(const bt_edge *model, const char *path) {
     const int takes_frames = bt_edge_frame_bytes(model) > 0;
     bt_edge_series series = {0};
     double *positions_mm = NULL;
-    void *pixels = takes_frames || read_header(file, &series, &positions_mm) ? read_pixels(file, &series.voxel_bytes) : NULL;
+    void *pixels = NULL;
+    if (takes_frames || read_header(file, &series, &positions_mm)) pixels = read_pixels(file, &series.voxel_bytes);
     fclose(file);
     series.voxels = pixels;
 

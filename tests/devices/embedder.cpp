@@ -86,7 +86,9 @@ static void check_refusals(const bt_edge *model, const bt_edge *for_frames) {
 }
 
 static void check_threads(const bt_edge *model) {
-    const auto volume_ml = [model](size_t slices) { return classified(model, Scan(48, slices).series).lesion.volume_ml; };
+    const auto volume_ml = [model](size_t slices) {
+        return classified(model, Scan(48, slices).series).lesion.volume_ml;
+    };
     std::vector<std::future<float>> found;
     for (size_t slices = 2; slices < 6; slices++) found.push_back(std::async(std::launch::async, volume_ml, slices));
     for (size_t slices = 2; slices < 6; slices++) CHECK(found[slices - 2].get() == volume_ml(slices));

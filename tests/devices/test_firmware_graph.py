@@ -299,6 +299,17 @@ def test_the_series_part_gets_any_output_by_name_and_cannot_clear_strong_evidenc
     assert_equal(answer_of(tmp_path / "m.onnx")(inputs_for(voxels, affine)), result, blind.info)
 
 
+def test_a_model_that_gives_no_numbers_is_an_error(answer_of, tmp_path):
+    def spoiled(graph, series):
+        most = next(one for one in graph.initializer if one.name == "most")
+        most.CopyFrom(helper.make_tensor("most", onnx.TensorProto.FLOAT, [], [np.nan]))
+
+    broken, (voxels, affine) = toy_with(tmp_path / "m.onnx", spoiled), phantom()
+    result = broken.predict_volume(voxels, RAS_TO_LPS @ affine)
+    assert result.reason_codes == (ReasonCode.MODEL_FAILURE,)
+    assert_equal(answer_of(tmp_path / "m.onnx")(inputs_for(voxels, affine)), result, broken.info)
+
+
 def test_the_graph_knows_every_reason_that_voxels_can_give():
     of_files_and_studies = {"no_scans", "not_mr", "not_head", "not_anatomical", "single_slice", "series_disagree"}
     assert set(ReasonCode) - set(REASONS) == {*of_files_and_studies, "unknown_extent"}  # it requires a geometry

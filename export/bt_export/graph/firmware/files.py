@@ -121,12 +121,11 @@ def _self_test(info: ModelInfo, features: NDArray[np.float32]) -> str:
 
 def _stamped(graph: onnx.ModelProto, model: Model, metadata: Mapping[str, str], facts: Mapping[str, Any]) -> bytes:
     info = model.info
+    of_model = {"name": info.name, "precision": info.precision, "release": __version__}
     shared = {
         "classes": "\n".join(labels(info)),
         firmware.SOURCE_KEY: model.checksum,
-        firmware.FACTS_KEY: json.dumps(
-            {"name": info.name, "precision": info.precision, "release": __version__, **facts}
-        ),
+        firmware.FACTS_KEY: json.dumps({**of_model, **facts}),
     }
     helper.set_model_props(graph, {**metadata, **shared, firmware.CRC_KEY: "0" * firmware.CRC_DIGITS})
     return firmware.sealed(graph.SerializeToString())

@@ -93,20 +93,20 @@ def _likeliest(strokes: Strokes, slabs: Slabs) -> MainLesion:
     volumes_ml = rounded(scattered(full(voxels.size, 0), strokes.lesion, voxels, "add")[lesions] * slice_pixel_ml, 3)
     ranks = rounded(probabilities, 2)
     best = where(ranks.equals(ranks.max()), volumes_ml, -1).argmax()
-    found = no_lesion()._replace(lesion_count=lesions.size, lesion_probability=probabilities[best])
+    unmeasured = no_lesion()._replace(lesion_count=lesions.size, lesion_probability=probabilities[best])
 
     is_its = strokes.lesion.equals(lesions[best])
     weights = voxels[is_its] / voxels[is_its].sum()
     middles = _voxels(strokes, is_its, (strokes.length - 1) / 2, slabs)
     centre_mm = weights @ stack.in_patient(middles)
     ends = concatenate(_voxels(strokes, is_its, tensor(0), slabs), _voxels(strokes, is_its, strokes.length - 1, slabs))
-    measured = found._replace(
+    measured = unmeasured._replace(
         lesion_volume_ml=volumes_ml[best],
         lesion_diameter_mm=rounded(_longest_distance(stack.in_patient(ends) - centre_mm) + pixel_mm, 1),
         lesion_centre_mm=rounded(centre_mm, 1),
     )
     key_slice = stack.given_slice(_key_slice(strokes, is_its, slabs), weights @ middles)
-    return either(stack.count > 1, measured, found)._replace(lesion_slice=key_slice)
+    return either(stack.count > 1, measured, unmeasured)._replace(lesion_slice=key_slice)
 
 
 def _voxels(strokes: Strokes, chosen: Tensor, along: Tensor, slabs: Slabs) -> Tensor:
@@ -121,10 +121,8 @@ def _longest_distance(points: Tensor) -> Tensor:
     """Between any two rows. A squared distance is the product of (p, |p|², 1) and (-2q, 1, |q|²)."""
     points = points.astype(np.float32)
     squares, ones = (points * points).sum(1)[:, None], full(points.shape[0], np.float32(1))[:, None]
-    these, those = (
-        concatenate(points, squares, ones, axis=1),
-        concatenate(-2 * points, ones, squares, axis=1).transpose(),
-    )
+    these = concatenate(points, squares, ones, axis=1)
+    those = concatenate(-2 * points, ones, squares, axis=1).transpose()
 
     def longest_from(number: Tensor) -> Tensor:
         return (these[number * _POINTS_AT_ONCE : (number + 1) * _POINTS_AT_ONCE] @ those).max()

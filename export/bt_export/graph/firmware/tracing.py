@@ -302,6 +302,7 @@ def _graph(scope: _Scope, inputs: list[onnx.ValueInfoProto], outputs: list[onnx.
     for node in reversed(scope.nodes):
         if needed.intersection(node.output):
             needed.update(_names_read(node))
+            node.name = node.name or node.output[0]  # older onnxruntime needs names to tell what it fuses apart
             nodes.append(node)
     return helper.make_graph(nodes[::-1], "body", inputs, outputs, [one for one in scope.stored if one.name in needed])
 

@@ -67,14 +67,14 @@ def _answered(
     slabs = into_slabs(stack)
     parts = slabs.members if info.preparation == "series" else single_slices(stack)
     seen = _seen(network, info, example, *images_of(info, slabs))
-    answer = decide(info, slabs, parts, seen, is_incomplete)
+    answer = _decided(info, slabs, parts, seen, is_incomplete)
     lesion = no_lesion()
     if info.has_mask:
         lesion = branch(answer.is_tumour, lambda: main_lesion(info, slabs, seen, answer.sequence), no_lesion)
     return seen.outputs[FEATURES][0], *answer, *lesion
 
 
-def decide(info: ModelInfo, slabs: Slabs, parts: Parts, seen: Seen, is_incomplete: Tensor) -> Answer:
+def _decided(info: ModelInfo, slabs: Slabs, parts: Parts, seen: Seen, is_incomplete: Tensor) -> Answer:
     """As in the runtime, a lone slice gets the answer for that slice."""
     of_slice = slice_answer(info, seen).doubted(reason(ReasonCode.INCOMPLETE, is_incomplete))
     answer = either(slabs.stack.count > 1, Judge(info, slabs, parts, seen).answer(is_incomplete), of_slice)
@@ -91,10 +91,11 @@ def images_of(info: ModelInfo, slabs: Slabs) -> tuple[Tensor, Tensor]:
 
     def of_slabs() -> tuple[Tensor, Tensor]:
         paint, has_tissue = slabs.painter(size), slabs.has_tissue
-        images = loop(
-            has_tissue.size, lambda slab: branch(has_tissue[slab], lambda: paint(slab), lambda: blank_image(size))
-        )
-        return images, has_tissue
+
+        def image(slab: Tensor) -> Tensor:
+            return branch(has_tissue[slab], lambda: paint(slab), lambda: blank_image(size))
+
+        return loop(has_tissue.size, image), has_tissue
 
     return branch(stack.count > 1, of_slabs, of_slices) if info.preparation == "series" else of_slices()
 
