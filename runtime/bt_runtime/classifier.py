@@ -19,12 +19,9 @@ from bt_runtime.inference.workers import Workers
 from bt_runtime.model import Model, ModelInfo, load_model
 from bt_runtime.reasons import Reason, ReasonCode
 from bt_runtime.scans import Input, Series, find_series, series_of_voxels
-from bt_runtime.support import check_writable, usable_cores
+from bt_runtime.support import check_writable, default_threads
 
 Folder = str | os.PathLike[str]
-
-# Files are read in Python, which feeds no more threads than this; further ones only cost memory.
-_MAX_DEFAULT_THREADS = 8
 
 
 class Classifier:
@@ -71,7 +68,7 @@ class Classifier:
             raise ModelError(f"{loaded.source} is untrained, so its answers mean nothing; it is only for bt-bench")
         self._model = loaded
         self.info: ModelInfo = loaded.info
-        self.threads: int = threads or min(usable_cores(), _MAX_DEFAULT_THREADS)
+        self.threads: int = threads or default_threads()
         cv2.setNumThreads(0)  # each core has a slice of its own, and OpenCV's threads would only fight ours
         settings = Settings(self.threads, mode, device, None if cache_dir is None else Path(cache_dir))
         self._new_workers = partial(Workers, loaded, settings=settings, batch_size=batch_size)

@@ -14,6 +14,7 @@ from bt_runtime import Classifier, EngineError, ModelError, engines
 from bt_runtime.engines import selftest
 from bt_runtime.model import INFO_KEY, load_model
 from tests.helpers import head, put, run
+from tests.toy_model import toy_path
 
 GOOD = load_model()
 
@@ -101,6 +102,16 @@ def test_a_named_engine_is_never_swapped(monkeypatch):
 def test_openvino_names_the_devices_that_it_has():
     with pytest.raises(EngineError, match=r"no device NPU\.7.*CPU"):
         Classifier(backend="openvino", device="NPU.7")
+
+
+@pytest.mark.parametrize(("backend", "fixed_batch"), [("onnxruntime", None), ("openvino", 3)])
+def test_an_engine_that_is_set_to_one_batch_size_answers_any_count(backend, fixed_batch, classifier):
+    _, engine = engines.choose_engine(backend, load_model(toy_path()), engines.Settings(1, batch_size=3))
+    assert (engine.batch_size, engine.fixed_batch) == (3, fixed_batch)
+    images = np.array([head(seed, size=160) for seed in range(5)])
+    for count in (5, 3, 1):
+        expected = classifier.run(images[-count:])["features"]
+        assert engine.run(images[-count:])["features"] == pytest.approx(expected, abs=1e-3)
 
 
 def test_openvino_keeps_compiled_models_when_asked(tmp_path):

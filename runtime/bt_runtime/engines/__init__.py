@@ -1,6 +1,6 @@
 """The three engines behind one protocol, and the device profile that chooses among them."""
 
-from bt_runtime.engines.base import Engine, Mode, Outputs, Settings
+from bt_runtime.engines.base import Engine, Mode, Outputs, Settings, default_cache_dir
 from bt_runtime.engines.nvidia import has_nvidia_gpu
 from bt_runtime.engines.profile import Profile, default_path, load_profile
 from bt_runtime.engines.selftest import check_every_size, wrong_labels
@@ -16,6 +16,7 @@ __all__ = [
     "check_every_size",
     "check_precision",
     "choose_engine",
+    "default_cache_dir",
     "default_path",
     "has_nvidia_gpu",
     "installed",

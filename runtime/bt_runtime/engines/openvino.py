@@ -15,9 +15,7 @@ _PRECISION = "INFERENCE_PRECISION_HINT"
 
 
 class OpenVino:
-    """Compiled for one slice at a time: static shapes are faster on a CPU, and an NPU takes no others."""
-
-    batch_size = 8
+    """Compiled for one batch size, by default 1: static shapes are faster on a CPU, and an NPU takes no others."""
 
     def __init__(self, model: Model, settings: Settings) -> None:
         core, device = openvino.Core(), (settings.device or "CPU").upper()
@@ -37,7 +35,9 @@ class OpenVino:
         if settings.cache_dir:
             config["CACHE_DIR"] = str(settings.cache_dir)
         graph = core.read_model(model.data)
-        graph.reshape([1, *model.info.input_shape])
+        self.batch_size = settings.batch_size or 8
+        self.fixed_batch: int | None = settings.batch_size or 1
+        graph.reshape([self.fixed_batch, *model.info.input_shape])
         compiled = core.compile_model(graph, device, config)
         if (precision := compiled.get_property(_PRECISION).get_type_name()) != wanted:
             raise EngineError(f"OpenVINO would compute in {precision} on {device}, where {wanted} was asked for")
@@ -56,11 +56,12 @@ class OpenVino:
         outputs = {name: np.empty((len(images), *shape), np.float32) for name, shape in self._shapes.items()}
         request, given, answers = stream = self._idle.get()
         try:
-            for index, image in enumerate(images):
-                given[0] = image
+            for start in range(0, len(images), len(given)):
+                batch = images[start : start + len(given)]
+                given[: len(batch)] = batch
                 request.infer(share_outputs=True)
                 for output, answer in zip(outputs.values(), answers, strict=True):
-                    output[index] = answer[0]
+                    output[start : start + len(batch)] = answer[: len(batch)]
         finally:
             self._idle.put(stream)
         return outputs

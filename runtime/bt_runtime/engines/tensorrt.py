@@ -123,6 +123,7 @@ def _context_settings(trt: Any, engine: Any) -> list[Any]:
 
 class TensorRt:
     batch_size = MAX_BATCH
+    fixed_batch: int | None = None
 
     def __init__(self, model: Model, settings: Settings) -> None:
         gpu = Gpu(settings.device)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from bt_runtime import __version__
+from bt_runtime.engines.base import default_cache_dir
 from bt_runtime.errors import EngineError
 from bt_runtime.model import INPUT, Model
 from bt_runtime.support import atomic_write
@@ -69,7 +70,7 @@ class PlanCache:
     """One file for each model, GPU (or none), and version of the library and of bt-edge."""
 
     def __init__(self, trt: Any, model: Model, folder: Path | None) -> None:
-        self._folder = folder or Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "bt-edge")
+        self._folder = folder or default_cache_dir()
         self._key = (model.checksum, trt.__name__, trt.__version__, MAX_BATCH, __version__)
 
     def stored(self, gpu: str) -> Iterator[bytes]:

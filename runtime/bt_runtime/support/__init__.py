@@ -4,7 +4,7 @@ from bt_runtime.support.atomic import atomic_write, check_writable
 from bt_runtime.support.stopping import Stop, stop_at_once
 from bt_runtime.support.telemetry import silence_engines
 from bt_runtime.support.text import aligned, csv_cell, printable
-from bt_runtime.support.threads import ordered_map, read_text, usable_cores
+from bt_runtime.support.threads import default_threads, ordered_map, read_text, usable_cores
 
 __all__ = [
     "Stop",
@@ -12,6 +12,7 @@ __all__ = [
     "atomic_write",
     "check_writable",
     "csv_cell",
+    "default_threads",
     "ordered_map",
     "printable",
     "read_text",

@@ -11,6 +11,14 @@ from typing import TypeVar
 A = TypeVar("A")
 B = TypeVar("B")
 
+# Files are read in Python, which feeds no more threads than this; further ones only cost memory.
+_MAX_DEFAULT_THREADS = 8
+
+
+def default_threads() -> int:
+    """The usable cores, up to eight."""
+    return min(usable_cores(), _MAX_DEFAULT_THREADS)
+
 
 def usable_cores(root: Path = Path("/")) -> int:
     """The affinity mask's size, capped by the tightest cgroup quota. The engines themselves ignore quotas."""
