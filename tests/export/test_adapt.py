@@ -227,7 +227,9 @@ def test_an_interruption_leaves_nothing_behind(toy, tuned, tmp_path, monkeypatch
     assert list(tmp_path.iterdir()) == []
 
 
-@pytest.mark.parametrize("pattern", ["tumor/{p}/scan-{n}.nii", "tumor/{p}_{s}.nii", "tumor/{p}/{s}/image.nii"])
+@pytest.mark.parametrize(
+    "pattern", ["tumor/{p}/scan-{n}.nii", "tumor/{p}_{s}.nii", "tumor/{p}/{s}/image.nii", "tumor/{s}/{p}.nii"]
+)
 def test_the_sequences_of_an_exam_are_one_patient(tmp_path, pattern):
     for patient in ("a1", "a2"):
         for number, sequence in enumerate(("T1", "flair", "t1ce")):
@@ -283,6 +285,7 @@ def test_what_counts_as_worse():
     assert not losses(changes(found=(20, 19), free_notumor=(5, 20)), 0.95)
     assert losses(changes(found=(20, 18), free_notumor=(5, 20)), 0.95)
     assert losses(changes(found=(10, 20), free_notumor=(20, 5)), 0.95)
+    assert losses(changes(found=(20, 20), free_notumor=(20, 19)), 0.99)
     assert losses(changes(found_ok=(10, 9)))
     assert not losses(changes(found_ok=(10, 7), free_ok_tumour=(1, 0)))
     assert losses(changes(tumours_cleared=(0, 1)), 0.5)

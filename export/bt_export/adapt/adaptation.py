@@ -112,7 +112,9 @@ def _described(original: Model, adaptation: Adaptation, wishes: Wishes, name: st
     """With counts, but nothing that names or could confirm a scan."""
     info, choice = adaptation.choice.model.info, adaptation.choice
     earlier = original.info.provenance.get(ADAPTED, {})
-    target = earlier.get("target_sensitivity") if choice.decision == Decision() else None
+    target = wishes.sensitivity
+    if choice.decision == Decision() and not meets(target, adaptation.changes):  # the cut is where it was
+        target = earlier.get("target_sensitivity")
     record = {
         "times": generation(original.info) + 1,
         "from": original.info.name,
@@ -120,7 +122,7 @@ def _described(original: Model, adaptation: Adaptation, wishes: Wishes, name: st
         "patients": len(site.patients(adaptation.before)),
         "tuned_mask": choice.tuned_sequences,
         "calibrated": choice.calibrated_sequences,
-        "target_sensitivity": wishes.sensitivity or target,
+        "target_sensitivity": target,
     }
     figures: dict[str, dict[str, Any]] = {}
     for one in adaptation.changes:

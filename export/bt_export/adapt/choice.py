@@ -1,4 +1,4 @@
-"""Try the ways to adapt by cross-validation, and keep the fullest one that gains and loses nothing."""
+"""Try the ways to adapt by cross-validation, and keep the fullest one that gains something at no loss."""
 
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -69,7 +69,7 @@ class CrossValidation:
             self._with_tuned = [new if _told(old) in kept else old for old, new in pairs]
 
     def choose(self, sensitivity: float | None) -> Choice:
-        """With a target, a way need not gain. The last resorts are the tuned mask alone, and then nothing."""
+        """The first way that gains something at no loss; else the tuned mask alone; else nothing."""
         known = list(map(Known, self._outcomes, self._with_tuned))
         refitter = Refitter(self._info, known)
         if not refitter.calibrated_sequences:
@@ -89,8 +89,10 @@ class CrossValidation:
             choice = self._tried(by_fold, decision, refitter.calibrated_sequences if way.calibrates else [])
             changes = compare(self._outcomes, choice.outcomes)
             lost, gains = losses(changes, sensitivity), any(one.is_gain and one.key != DICE for one in changes)
-            if not lost and (gains or sensitivity is not None):
+            if gains and not lost:
                 return choice
+            if lost and sensitivity is None:
+                lost[0] += ". To trade missed tumours against false alarms, give --sensitivity"
             refusal = refusal or (lost[0] if lost else "it gained nothing")
         if refusal:
             self.notes.append(f"The refitted decision was dropped: {refusal}.")

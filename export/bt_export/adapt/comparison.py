@@ -16,6 +16,7 @@ DICE, BRIER = "dice", "brier"
 TITLES = {key: one.title for key, one in MEASURES.items()}
 TITLES |= {DICE: "mean Dice of the mask", BRIER: "Brier score (lower is better)"}
 
+_TRADED = ("found", "free_notumor")
 _RIGHT_AND_OK = ("found_ok", "free_cleared")
 _WRONG_AND_OK = ("tumours_cleared", "free_ok_tumour", "wrong_ok_type", "answered_ok")
 _SHOWN = ("found", "found_ok", "tumours_cleared", "free_notumor", "free_cleared", "free_ok_tumour")
@@ -71,13 +72,13 @@ def compare(before: Sequence[Outcome], after: Sequence[Outcome]) -> list[Change]
 
 def losses(changes: Sequence[Change], sensitivity: float | None = None) -> list[str]:
     """Where the second model is worse. A target sensitivity buys tumours with false alarms, or the other way."""
-    found = []
+    found, has_bought = [], any(one.is_gain for one in changes if one.key in _TRADED)
     for one in changes:
         allowed = 0.0 if one.is_count else _NOISE
         if one.key in _RIGHT_AND_OK:
             spared = sum(other.gain for other in changes if other.unit == one.unit and other.key in _WRONG_AND_OK)
             allowed = _OK_PRICE * max(spared, 0)
-        if sensitivity is not None:
+        if sensitivity is not None and has_bought:
             allowed = max(allowed, _price_of(sensitivity, one))
         if -one.gain > allowed:
             found.append(_described(one))

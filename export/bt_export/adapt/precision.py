@@ -15,6 +15,7 @@ from bt_export.adapt.floats import in_floats, shipped_in_fp32
 from bt_export.adapt.site import answers
 from bt_export.errors import AdaptError
 from bt_export.evaluation.outcomes import Outcome
+from bt_export.graph.compose import standard_model
 from bt_export.graph.selftest import phantoms
 from bt_export.graph.verify import stamped
 from bt_export.heads.calibration import scores
@@ -69,7 +70,8 @@ def converted(model: Model, precision: str, before: Sequence[Outcome]) -> Conver
     allowed = np.eye(len(info.classes), dtype=bool)[probabilities[is_sure].argmax(axis=1)]
     evidence = Evidence(calibration, validation[is_sure], allowed, faults)
     passed = lower_precision(graph, NO_HEAD, info, evidence, scores(probabilities[is_sure], allowed, info.classes))
-    return Converted(stamped(passed.body, replace(info, scores=kept_scores | {"precision_gate": passed.record})), after)
+    info = replace(info, scores=kept_scores | {"precision_gate": passed.record})
+    return Converted(stamped(standard_model(passed.body.graph, graph.graph.name), info), after)
 
 
 def _site_images(rng: np.random.Generator, cases: Sequence[Outcome], info: ModelInfo) -> NDArray[np.uint8]:

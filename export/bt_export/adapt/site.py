@@ -94,7 +94,7 @@ def with_exams(listed: Sequence[Listed]) -> list[Listed]:
     def assigned(one: Listed) -> Listed:
         folder, path = _folder_of(one), Path(one.series.source)
         is_exam = len(labels[folder]) <= _MOST_VOLUMES_AN_EXAM and len(set(labels[folder])) == 1
-        is_class = path.parent.name == one.entry.label
+        is_class = Path(folder).name == one.entry.label
         exam = folder if is_exam and not is_class else f"{folder}/{_without_sequences(path.name)}"
         return one._replace(entry=replace(one.entry, study=exam))
 

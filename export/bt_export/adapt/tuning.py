@@ -72,7 +72,7 @@ class Correction(nn.Module):
 class _Inlet(nn.Conv2d):
     """Takes a layer's channels as if they were of one size, which quantising and folded norms leave far from true."""
 
-    unit: Tensor
+    unit: Tensor | None
 
     def __init__(self, example: Tensor, width: int) -> None:
         super().__init__(example.shape[1], width, 1)
@@ -80,7 +80,12 @@ class _Inlet(nn.Conv2d):
         self.register_buffer("unit", sizes + 0.1 * sizes.mean() + _TINY)
 
     def forward(self, input: Tensor) -> Tensor:
-        return functional.conv2d(input, self.weight / self.unit, self.bias)
+        return functional.conv2d(input, self.weight if self.unit is None else self.weight / self.unit, self.bias)
+
+    def fold(self) -> None:
+        """Leave plain weights, which every engine takes."""
+        assert self.unit is not None
+        self.weight, self.unit = nn.Parameter(self.weight / self.unit), None
 
 
 def _resized(values: Tensor, like: Tensor) -> Tensor:
@@ -114,7 +119,7 @@ class Tuned(NamedTuple):
 
 
 def taps_of(graph: onnx.ModelProto, info: ModelInfo) -> list[str]:
-    """What the network's last convolution at each scale takes, from the mask's scale down. None if too few."""
+    """What the network's last convolution at each scale takes, from the mask's scale down. Empty if too few."""
     convolutions = [node for node in graph.graph.node if node.op_type == "Conv" and not node.name.startswith(STEP)]
     names = list(dict.fromkeys(node.input[0] for node in convolutions))
     found = run_exactly(_exposing(graph, names), np.zeros((1, *info.input_shape), np.uint8))
@@ -176,7 +181,10 @@ def tune(
             loss[:, of_fold != left_out].mean().backward()
             nn.utils.clip_grad_norm_(branch.parameters(), 1.0, foreach=True)
             optimiser.step()
-    return Tuned(branches, taps, _traced(start, first))
+    for layer in nn.ModuleList(branches).modules():
+        if isinstance(layer, _Inlet):
+            layer.fold()
+    return Tuned(branches, taps, _traced(branches[-1], first))
 
 
 def _maps_of(graph: onnx.ModelProto) -> list[str]:
@@ -232,6 +240,9 @@ class _WithAnyWeights(nn.Module):
 
 
 def _traced(branch: Correction, inputs: Sequence[Tensor]) -> onnx.ModelProto:
-    weights, batch = [values.clone() for values in branch.state_dict().values()], {0: torch.export.Dim("batch")}
+    weights, batch = (
+        [values.clone(memory_format=torch.contiguous_format) for values in branch.state_dict().values()],
+        {0: torch.export.Dim("batch")},
+    )
     named = {f"input{number}": values for number, values in enumerate((*weights, *inputs))}
     return traced(_WithAnyWeights(branch), named, ["corrected"], ((None,) * len(weights) + (batch,) * len(inputs),))

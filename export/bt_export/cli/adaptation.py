@@ -1,10 +1,13 @@
 """The command that adapts a model to a site."""
 
+import logging
 import math
 from argparse import Namespace
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 from pathlib import Path
+
+from tqdm.contrib.logging import logging_redirect_tqdm
 
 from bt_export.adapt import site
 from bt_export.adapt.adaptation import Adaptation, Wishes, meets
@@ -31,7 +34,8 @@ def adapt(options: Namespace) -> None:
     check_writable(output.parent)
     steps = 0 if options.keep_mask else options.steps
     wishes = Wishes(options.precision, options.sensitivity, options.folds, steps, options.name)
-    found = run_adaptation(model, options.data, output, wishes)
+    with logging_redirect_tqdm([logging.getLogger("bt_export")]):
+        found = run_adaptation(model, options.data, output, wishes)
 
     heads = [one for one in found.before if one.is_head]
     tumours = len({one.patient for one in heads if one.has_tumour})
