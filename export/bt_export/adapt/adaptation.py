@@ -70,6 +70,7 @@ def adapt(model: Model, data: Sequence[Path], output: Path, wishes: Wishes) -> A
             start, outcomes = converted(model, wishes.precision, before)
 
         if obstacle:
+            bar.update(2)
             choice, folds, notes = (
                 Choice(start, outcomes, [], Decision(), []),
                 0,

@@ -61,7 +61,7 @@ class Change(NamedTuple):
     def is_sure(self) -> bool:
         """Whether there are enough cases to claim that it changed."""
         low, high = self.difference["bootstrap"]
-        return self.patients >= LEAST_PATIENTS_FOR_A_CLAIM and not low <= 0 <= high
+        return abs(self.gain) > _NOISE and self.patients >= LEAST_PATIENTS_FOR_A_CLAIM and not low <= 0 <= high
 
 
 def compare(before: Sequence[Outcome], after: Sequence[Outcome]) -> list[Change]:

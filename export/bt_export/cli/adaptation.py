@@ -77,7 +77,7 @@ def _what_changed(found: Adaptation) -> Iterator[str]:
 
 
 def _claims(changes: Sequence[Change]) -> Iterator[str]:
-    sure = [one for one in changes if one.is_sure and one.gain]
+    sure = [one for one in changes if one.is_sure]
     for one in sure:
         yield f"Surely {'better' if one.gain > 0 else 'worse'}: {one.title}."
     if any(one.gain and not one.is_sure for one in changes):
