@@ -21,8 +21,10 @@ from bt_export.adapt.lines import Example, fit_line, for_sensitivity
 from bt_export.adapt.recalibration import Line, recalibrated, recalibration
 from bt_export.cli.main import main
 from bt_export.evaluation.listed import all_entries, find_listed
+from bt_export.graph.compose import standard_model
 from bt_export.graph.selftest import phantoms
 from bt_export.graph.verify import run_exactly, stamped
+from bt_export.quantise.precision import convert
 from bt_runtime import Classifier
 from bt_runtime.decision.answers import decided
 from bt_runtime.model import SeriesThresholds, load_model
@@ -301,6 +303,14 @@ def test_any_precision_goes_back_to_floats(name):
     assert (operators.count("Cast"), operators.count("DequantizeLinear")) == (1, 0)
     found, wanted = (run_exactly(one, images)["features"] for one in (graph, onnx.load(shipped_in_fp32(model).source)))
     assert np.linalg.norm(found - wanted) < 0.15 * np.linalg.norm(wanted)
+
+
+def test_int8_can_be_quantised_anew():
+    model = load_model("edge")
+    graph, images = onnx.load_from_string(model.data), phantoms(model.info, 4, all_with_lesion=True)
+    anew = standard_model(convert(in_floats(graph), "int8-symmetric", images).graph, "anew")
+    found, wanted = (run_exactly(one, images)["features"] for one in (anew, graph))
+    assert np.linalg.norm(found - wanted) < 0.2 * np.linalg.norm(wanted)
 
 
 def test_a_few_scans_give_another_precision(tmp_path, capsys):

@@ -11,6 +11,7 @@ from onnx import TensorProto, helper, numpy_helper
 from onnx_ir.passes import common
 
 import bt_models
+from bt_export.adapt.graphs import rename
 from bt_export.graph.compose import standard_model
 from bt_runtime.model import Model, load_model
 
@@ -37,6 +38,7 @@ def in_floats(model: onnx.ModelProto) -> onnx.ModelProto:
     for tensor in graph.initializer:
         if tensor.data_type == TensorProto.FLOAT16:
             tensor.CopyFrom(numpy_helper.from_array(stored[tensor.name].astype(np.float32), tensor.name))
+    new_names = {}
     for node in list(graph.node):
         given = {attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute}
         if node.op_type == "DequantizeLinear" and node.input[0] in stored:
@@ -47,9 +49,11 @@ def in_floats(model: onnx.ModelProto) -> onnx.ModelProto:
             # With unsigned levels from 0 up, the quantiser has let their clipping stand for the ReLU.
             zero = stored[node.input[2]]
             is_relu = zero.dtype == np.uint8 and not zero and makers[node.input[0]] in ("Conv", "Add")
-            node.CopyFrom(helper.make_node("Relu" if is_relu else "Identity", node.input[:1], node.output, node.name))
+            name = new_names[node.output[0]] = f"{node.input[0]}_clipped"  # the quantiser will want the old one again
+            node.CopyFrom(helper.make_node("Relu" if is_relu else "Identity", node.input[:1], node.output, name))
         elif node.op_type == "DequantizeLinear" or (given.get("to") in _FLOATS and node.input[0] in floats):
             node.CopyFrom(helper.make_node("Identity", node.input[:1], node.output, node.name))
+    rename(graph, new_names)
     tidy = onnx_ir.from_proto(standard_model(graph, graph.name))
     common.IdentityEliminationPass()(tidy)
     common.RemoveUnusedNodesPass()(tidy)

@@ -48,7 +48,7 @@ class Extension:
         for number, node in enumerate(graph.node):
             node.name = f"node{number}"
         graph = compose.add_prefix_graph(graph, prefix)
-        _rename(graph, {prefix + value.name: inputs.get(value.name, value.name) for value in inner.graph.input})
+        rename(graph, {prefix + value.name: inputs.get(value.name, value.name) for value in inner.graph.input})
         self.graph.node.extend(graph.node)
         self.graph.initializer.extend(graph.initializer)
         return str(graph.output[0].name)
@@ -75,7 +75,7 @@ class Extension:
         return f"{self._prefix}{len(self.graph.node)}"
 
     def _renamed(self, name: str) -> str:
-        _rename(self.graph, {name: self._prefix + name})
+        rename(self.graph, {name: self._prefix + name})
         return self._prefix + name
 
 
@@ -112,7 +112,8 @@ class SeriesExtension(Extension):
         return base64.b64encode(self.finished().SerializeToString()).decode()
 
 
-def _rename(graph: onnx.GraphProto, new_names: Mapping[str, str]) -> None:
+def rename(graph: onnx.GraphProto, new_names: Mapping[str, str]) -> None:
+    """Tensors, wherever a node takes or gives them."""
     for node in graph.node:
         for names in (node.input, node.output):
             names[:] = [new_names.get(name, name) for name in names]
