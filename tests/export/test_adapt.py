@@ -10,6 +10,7 @@ import nibabel
 import numpy as np
 import onnx
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from onnx import helper, numpy_helper
@@ -19,6 +20,7 @@ from bt_export.adapt.comparison import Change, losses, rounding_losses
 from bt_export.adapt.floats import in_floats, shipped_in_fp32
 from bt_export.adapt.lines import Example, fit_line, for_sensitivity
 from bt_export.adapt.recalibration import Line, recalibrated, recalibration
+from bt_export.adapt.tuning import maps_loss
 from bt_export.cli.main import main
 from bt_export.evaluation.listed import all_entries, find_listed
 from bt_export.graph.compose import standard_model
@@ -121,7 +123,16 @@ def test_what_the_site_lacks_is_answered_as_before(toy, tuned):
     for name in ("tumour_map", "core_map"):
         assert before[name][:4].max() > 0.5
         assert after[name][:4] == pytest.approx(before[name][:4], abs=0.01)
-        assert after[name][4:8].sum() > 1.2 * before[name][4:8].sum()
+    growth = {name: after[name][4:8].sum() / before[name][4:8].sum() for name in ("tumour_map", "core_map")}
+    assert growth["core_map"] > 1.2 > growth["tumour_map"]
+
+
+def test_the_map_that_would_be_outlined_is_the_one_that_learns():
+    old, marks = torch.full((2, 2, 8, 8), 0.01), torch.zeros(2, 8, 8, 2)
+    old[0, 1, 3, 3], marks[:, 2:6, 2:6] = 0.9, 1  # only the first slab has a core
+    logits = old.logit().requires_grad_()
+    maps_loss(logits, old, marks).sum().backward()
+    assert (logits.grad.abs().amax((2, 3)) > 1e-4).tolist() == [[False, True], [True, False]]
 
 
 def test_the_file_names_no_scan(toy, tuned):

@@ -33,6 +33,7 @@ _SLABS_A_STEP = 40
 _LEARNING_RATE = 1e-2
 _COARSE_WIDTH, _FINE_WIDTH = 24, 8
 _TAPS = 3
+_SEEN_CORE, _DRIFT_WEIGHT = 0.5, 30.0
 _TINY = 1e-6
 _LOGIT_UNIT = 5.0  # a mask's logits are this much larger than what the branch's layers hold
 
@@ -177,8 +178,7 @@ def tune(
             for group in optimiser.param_groups:
                 group["lr"] = learning_rate(recipe.schedule, (step + 0.5) / steps, ())
             optimiser.zero_grad()
-            loss = torch.stack([mask_loss(logits, marks) for logits in branch(*inputs).unbind(1)])
-            loss[:, of_fold != left_out].mean().backward()
+            maps_loss(branch(*inputs), inputs[0], marks)[of_fold != left_out].mean().backward()
             nn.utils.clip_grad_norm_(branch.parameters(), 1.0, foreach=True)
             optimiser.step()
     for layer in nn.ModuleList(branches).modules():
@@ -187,12 +187,26 @@ def tune(
     return Tuned(branches, taps, _traced(branches[-1], first))
 
 
+def maps_loss(logits: Tensor, old: Tensor, marks: Tensor) -> Tensor:
+    """One value a slab. Of two maps, the one that the runtime would outline learns the marks, and the other stays.
+
+    So masks of enhancing cores don't wear away the outline of a tumour that has none, nor the other way round.
+    """
+    taught = torch.stack([mask_loss(one, marks) for one in logits.unbind(1)], 1)
+    if old.shape[1] == 1:
+        return taught[:, 0]
+    has_core, is_marked = old[:, 1].amax((1, 2)) >= _SEEN_CORE, marks.amax((1, 2, 3)) > 0
+    stays = torch.stack([has_core, ~has_core], 1) & is_marked[:, None]
+    drift = functional.binary_cross_entropy_with_logits(logits, old, reduction="none").mean((2, 3))
+    return torch.where(stays, _DRIFT_WEIGHT * drift, taught).sum(1)
+
+
 def _maps_of(graph: onnx.ModelProto) -> list[str]:
     return [name for name in MAPS if any(value.name == name for value in graph.graph.output)]
 
 
 def _is_taught(graph: onnx.ModelProto, info: ModelInfo, sequences: Collection[str]) -> Tensor:
-    """On contrast T1 the runtime outlines either map, so there both learn the site's masks, whatever those take in."""
+    """For each sequence and map. The core's map is only ever outlined on contrast T1."""
     return torch.tensor(
         [
             [float(name in sequences and (one == TUMOUR_MAP or name == WITH_CONTRAST)) for one in _maps_of(graph)]
