@@ -2,6 +2,7 @@
 
 import base64
 import math
+import os
 import re
 import tempfile
 from dataclasses import replace
@@ -248,9 +249,8 @@ def test_the_sequences_of_an_exam_are_one_patient(tmp_path, pattern):
         for number, sequence in enumerate(("T1", "flair", "t1ce")):
             save(ball(30), tmp_path / pattern.format(p=patient, n=number, s=sequence))
     listed = site.with_exams(find_listed(all_entries([tmp_path])[0])[0])
-    patients = [one.patient(20) for one in listed]
-    assert patients == [patients[0]] * 3 + [patients[3]] * 3
-    assert patients[0] != patients[3]
+    pairs = {(one.patient(20), "a1" in os.path.relpath(one.series.source, tmp_path)) for one in listed}
+    assert (len(listed), len(pairs), len(dict(pairs))) == (6, 2, 2)
 
 
 @settings(max_examples=30, derandomize=True, deadline=None)
