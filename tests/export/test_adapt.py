@@ -269,6 +269,12 @@ def test_no_fit_makes_an_ok_or_undoes_a_sure_tumour(slope, offset, reads_tuned, 
         assert after.tumour_probability >= min(before.tumour_probability, 0.3) - 1e-5  # which keeps a study unclear
 
 
+def test_a_tuned_mask_can_add_a_tumour_but_not_hide_one():
+    step = recalibration(load_model(toy_path()).info, [Line(reads_tuned=True)], [0.9], [0.9])
+    rows = np.array([[0.7, 0, 0.3, 0], [0.1, 0, 0.9, 0]])
+    assert recalibrated(step, rows, rows[::-1], np.zeros(2, np.int64))[:, 2] == pytest.approx([0.3, 0.3], abs=1e-4)
+
+
 def examples(tumours, free):
     sides = [(True, logit) for logit in tumours] + [(False, logit) for logit in free]
     return [Example(str(n), n, 0, has_tumour, logit, logit) for n, (has_tumour, logit) in enumerate(sides)]

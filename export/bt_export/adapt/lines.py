@@ -29,7 +29,9 @@ class Example(NamedTuple):
 
     def logit(self, line: Line) -> float:
         """Its new log-odds of a tumour."""
-        return line.slope * (self.tuned_logit if line.reads_tuned else self.old_logit) + line.offset
+        return (
+            line.slope * (max(self.tuned_logit, self.old_logit) if line.reads_tuned else self.old_logit) + line.offset
+        )
 
 
 def with_both_sides(examples: Sequence[Example], least: int = LEAST_PATIENTS) -> set[int]:

@@ -26,12 +26,12 @@ recalibration (float[rows, classes] old, float[rows, classes] tuned, int64[rows,
     old_types = Mul(old, is_type)
     old_tumour = MatMul(old, type_column)
     its_weight = Gather(tuned_weight, sequence)
-    difference = Sub(tuned, old)
-    step = Mul(difference, its_weight)
-    read = Add(old, step)
+    tuned_tumour = MatMul(tuned, type_column)
+    if_read = Mul(tuned_tumour, its_weight)
+    for_tumour = Max(old_tumour, if_read)
 
-    for_tumour = MatMul(read, type_column)
-    against = MatMul(read, background_column)
+    rest = Sub(one, for_tumour)
+    against = Abs(rest)
     above = Add(for_tumour, tiny)
     below = Add(against, tiny)
     odds = Div(above, below)
@@ -66,7 +66,10 @@ recalibration (float[rows, classes] old, float[rows, classes] tuned, int64[rows,
 
 
 class Line(NamedTuple):
-    """For one sequence: the new log-odds of a tumour, from the old ones or from those with the tuned mask."""
+    """For one sequence: the new log-odds of a tumour, from the old ones.
+
+    If it `reads_tuned`, those with the tuned mask count where they are higher. That mask may be blind to other tumours.
+    """
 
     slope: float = 1.0
     offset: float = 0.0
@@ -89,7 +92,6 @@ def recalibration(info: ModelInfo, lines: list[Line], confidence: list[float], s
         "ceiling": np.subtract(confidence, _JUST_BELOW),
         "is_background": is_background,
         "is_type": ~is_background,
-        "background_column": is_background[:, None],
         "type_column": ~is_background[:, None],
         "evenly": ~is_background / (len(info.classes) - 1),
         "doubtful": _DOUBTFUL,
