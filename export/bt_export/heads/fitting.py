@@ -59,20 +59,30 @@ def stored_bytes(name: str, rows: int, width: int, pca: int) -> int:
     return 4 * kept * (width * bool(pca) + rows * any(one.stores_rows for one in families_in(name)))
 
 
-def fit_head(name: str, features: NDArray[Any], labels: NDArray[Any], groups: NDArray[Any], pca: int = 0) -> Any:
-    """Search the head's grid by cross-validation over groups, and fit the best on everything."""
+def fit_head(
+    name: str, features: NDArray[Any], labels: NDArray[Any], groups: NDArray[Any], pca: int = 0, search: bool = True
+) -> Any:
+    """Search the head's grid by cross-validation over groups, and fit the best on everything.
+
+    Without `search`, the middle of the grid is taken.
+    """
     if pca:
         reduction = PCA(min(pca, *features.shape), random_state=0).fit(features)
-        return Pipeline([("pca", reduction), ("head", fit_head(name, reduction.transform(features), labels, groups))])
+        head = fit_head(name, reduction.transform(features), labels, groups, search=search)
+        return Pipeline([("pca", reduction), ("head", head)])
     # Exact copies would tie as neighbours, and count twice everywhere else.
     rows = sorted({hashlib.sha1(row.tobytes()).digest(): n for n, row in reversed(list(enumerate(features)))}.values())
     features, labels, groups = features[rows], labels[rows], groups[rows]
     check_groups(name, labels, groups)
     splits = list(StratifiedGroupKFold(_FOLDS).split(features, labels, groups))
+
+    def chosen(family: str) -> Any:
+        return _searched(family, features, labels, splits) if search else _middle(family)
+
     if name == "stack":
-        members = [(member, _searched(member, features, labels, splits)) for member in STACKED]
+        members = [(member, chosen(member)) for member in STACKED]
         return StackingClassifier(members, LogisticRegression(max_iter=1000), cv=splits).fit(features, labels)
-    best = _searched(name, features, labels, splits)
+    best = chosen(name)
     if not hasattr(best, "predict_proba"):
         best = CalibratedClassifierCV(best, cv=splits, ensemble=False)
     return best.fit(features, labels)
@@ -82,6 +92,11 @@ def check_groups(name: str, labels: NDArray[Any], groups: NDArray[Any]) -> None:
     fewest = min(len(set(groups[labels == label])) for label in set(labels))
     if name != "softmax" and fewest < _FOLDS:
         raise ExportError(f"a class has {fewest} training groups, but the {name} head needs {_FOLDS}; use softmax")
+
+
+def _middle(name: str) -> Any:
+    family = FAMILIES[name]
+    return family.build().set_params(**{key: values[len(values) // 2] for key, values in family.grid.items()})
 
 
 def _searched(name: str, features: NDArray[Any], labels: NDArray[Any], splits: Splits) -> Any:
