@@ -9,10 +9,10 @@ import tempfile
 import time
 from pathlib import Path
 
+from bt_bench.generated import frame, write_series, write_volume
 from bt_bench.samples import write_phantoms
 from bt_bench.sensors import memory_mb
 from bt_runtime import Classifier
-from generated import frame, write_series, write_volume
 
 _VOLUME_SLICES = 176
 _PREDICT = [str(Path(sys.executable).with_name("bt")), "predict", "--profile", "none"]

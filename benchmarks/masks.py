@@ -5,8 +5,8 @@ import tempfile
 import time
 from pathlib import Path
 
+from bt_bench.generated import write_series, write_volume
 from bt_runtime import Classifier
-from generated import write_series, write_volume
 
 _REPEATS = 15
 

@@ -15,6 +15,7 @@ from collections import deque
 from contextlib import ExitStack
 from pathlib import Path
 
+from bt_bench.generated import write_series
 from bt_bench.sensors import memory_mb
 from bt_runtime import Classifier
 from bt_runtime.model import load_model
@@ -28,7 +29,6 @@ from bt_runtime.serve.pacs import Pacs
 from bt_runtime.serve.sender import Sender
 from bt_runtime.serve.spool import Spool
 from bt_runtime.serve.worker import Worker
-from generated import write_series
 from service import free_ports, running
 
 _DAYS, _DAY_SECONDS = 30, 86400

@@ -19,8 +19,8 @@ from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
+from bt_bench.generated import write_series
 from bt_bench.samples import write_phantoms
-from generated import write_series
 
 _SENDERS, _SERIES, _SLICES = 8, 100, 20
 _EXAMS, _EXAM_SLICES, _QUIET_SECONDS = 5, 150, 2

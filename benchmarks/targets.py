@@ -77,7 +77,7 @@ def _figures(rows: list[dict[str, Any]]) -> list[tuple[str, float]]:
         return float(max(row[measure] for row in matching))
 
     def ours(model: str, backend: str = "auto") -> float:
-        return best(model, backend=backend, peer=None, batch_size=None)
+        return best(model, backend=backend, peer=None, work="files", batch_size=None)
 
     found = []
     for model in ("edge", "mica"):
@@ -90,7 +90,7 @@ def _figures(rows: list[dict[str, Any]]) -> list[tuple[str, float]]:
             found.append(
                 (
                     f"{name}: peak MB at batch 16",
-                    best(model, "peak_memory_mb", backend=backend, peer=None, batch_size=16),
+                    best(model, "peak_memory_mb", backend=backend, peer=None, work="files", batch_size=16),
                 )
             )
         alone = best(model, backend="openvino", work="model", peer=None)

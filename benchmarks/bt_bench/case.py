@@ -1,11 +1,12 @@
 """What one row measures, what comes of it, and the whole of a run's results."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from bt_runtime.engines import Mode
 
-Work = Literal["model", "files"]
+Work = Literal["model", "files", "exam"]
 
 
 @dataclass(frozen=True)
@@ -13,7 +14,7 @@ class Case:
     model: str
     backend: str
     work: Work
-    batch_size: int | None  # None is many files in one call, as `bt predict` has it
+    batch_size: int | None  # None is many inputs in one call, as `bt predict` has it
     folder: str
     seconds: float
     threads: int | None = None
@@ -21,10 +22,14 @@ class Case:
     device: str | None = None
     max_p99_ms: float | None = None
     peer: str | None = None  # then `model` is what was prepared for it
+    exams: Sequence[Sequence[str]] = ()  # the files of each
+    repeats: int = 1  # of a turn against the peers
 
 
 @dataclass(frozen=True)
 class Row:
+    """Its fields are the columns of the CSV, so a new one goes last."""
+
     model: str
     precision: str | None
     backend: str
@@ -52,6 +57,11 @@ class Row:
     accuracy: float | None = None
     within_budget: bool | None = None
     error: str | None = None
+    skipped: str | None = None  # what this machine lacks, for a row of --all
+    untrained: bool | None = None
+    engine_batch: int | None = None  # the most slices that the engine really ran as one batch
+    seconds_per_exam: float | None = None  # the mean
+    exams_per_hour: float | None = None
 
 
 Record = dict[str, Any]

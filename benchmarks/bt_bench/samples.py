@@ -1,4 +1,4 @@
-"""The image files that a benchmark reads: the user's, or generated ones."""
+"""The files that a benchmark reads: the user's, or generated ones."""
 
 import argparse
 import random
@@ -8,10 +8,11 @@ import cv2
 
 from bt_runtime import BtError
 from bt_runtime.phantom import head_phantom
-from bt_runtime.scans import is_scan
+from bt_runtime.scans import find_series, into_studies, is_scan
 
 _ENDINGS = (".jpg", ".jpeg", ".png", ".tif", ".tiff", ".bmp")
 _DISTINCT = 8
+_MOST_EXAMS = 10
 
 
 def list_scans(folder: Path) -> list[str]:
@@ -22,6 +23,20 @@ def list_scans(folder: Path) -> list[str]:
     if not images + others:
         raise BtError(f"found no image, DICOM or NIfTI file under {folder}")
     return random.Random(0).sample(images, len(images)) + others
+
+
+def list_exams(folder: Path) -> list[list[str]]:
+    """The files of up to ten studies, evenly spread over those in the folder that have a series for the model."""
+    exams = []
+    for study in into_studies(find_series([folder], as_one=True)):
+        files = list(dict.fromkeys(file.source for series in study for file in series.files))
+        has_series = any(not (series.refusal or series.is_picture) for series in study)
+        if has_series and all(Path(file).is_file() for file in files):  # a zip's members can't be named one by one
+            exams.append(files)
+    if not exams:
+        raise BtError(f"found no exam under {folder}; expected DICOM series or volumes of a head, outside of any zip")
+    count = min(len(exams), _MOST_EXAMS)
+    return [exams[number * len(exams) // count] for number in range(count)]
 
 
 def write_phantoms(folder: Path, count: int) -> None:

@@ -19,9 +19,11 @@ def _shown(row: Row) -> Record:
     return {
         "model": ": ".join(filter(None, (Path(row.model).name, row.peer))),
         "precision": row.precision,
+        "weights": "random" if row.untrained else None,
         "engine": row.backend,
         "work": row.work,
         "batch": row.batch_size or "all",
+        "engine batch": row.engine_batch,
         "threads": row.threads,
         "calls": row.calls,
         "min ms": row.latency_min_ms,
@@ -30,6 +32,8 @@ def _shown(row: Row) -> Record:
         "p99": row.latency_p99_ms,
         "ms/image": row.image_p50_ms,
         "images/s": row.images_per_second,
+        "s/exam": row.seconds_per_exam,
+        "exams/h": row.exams_per_hour,
         "peak MB": row.peak_memory_mb,
         "GPU MB": row.gpu_memory_mb,
         "W": row.power_w,
@@ -39,6 +43,7 @@ def _shown(row: Row) -> Record:
         "right %": percent(row.accuracy),
         "budget": {True: "within", False: "OVER", None: None}[row.within_budget],
         "error": row.error,
+        "skipped": row.skipped,
     }
 
 

@@ -38,7 +38,7 @@ def test_rows_with_no_data_a_plot_and_a_comparison(tmp_path):
         "model ms",
         "answer ms",
     ]
-    assert len(ElementTree.parse(tmp_path / "plot.svg").findall(".//{*}polyline")) == 4
+    assert len(ElementTree.parse(tmp_path / "plot.svg").findall(".//{*}polyline")) == 2 * 3
 
     files = [
         put(tmp_path / name, json.dumps(report | {"rows": some}).encode())
@@ -93,11 +93,14 @@ def test_the_cost_of_mica_is_its_papers():
 
 
 def test_peers():
-    status, report = measured("1", "--model", "mica", "--backend", "openvino", "--peers")
+    status, report = measured("1", "--model", "mica", "--backend", "openvino", "--peers", "--repeats", 2)
     assert (status, {row["peer"] for row in report["rows"]}) == (0, {None, "stock", "eager", "benchmark_app"})
     (ratios,) = list(report["tables"].values())[-1]
-    stock = max(row["images_per_second"] for row in report["rows"] if (row["model"], row["peer"]) == ("mica", "stock"))
-    assert ratios["its stock pipeline"] == round(report["rows"][2]["images_per_second"] / stock, 2)
+    for peer in ("its stock pipeline", "PyTorch eager", "EfficientNet-B0's pipeline"):
+        least, most = map(float, ratios[f"{peer}, spread"].split(" to "))
+        assert 0 < least <= ratios[peer] <= most
+    own, app = (row["images_per_second"] for row in report["rows"][-2:])
+    assert ratios["benchmark_app, model only"] == round(own / app, 2)
 
 
 def test_power_heat_and_gpu_memory_where_they_are_reported(tmp_path, monkeypatch):
@@ -139,6 +142,8 @@ def test_a_row_that_cannot_run_says_why_and_the_rest_go_on(tmp_path):
         ("--batch-sizes", "0"),
         ("--precision", "int4"),
         ("--seconds", "nan"),
+        ("--model", "xcepfusoin"),
+        ("--model", "xcepfusion", "--save-profile"),
         ("--model", "edge", "mica", "--save-profile"),
     ],
 )
