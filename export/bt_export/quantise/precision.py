@@ -125,9 +125,13 @@ class _Images(quantization.CalibrationDataReader):  # type: ignore[misc]
 
 @contextmanager
 def _quietly() -> Iterator[None]:
-    """onnxruntime's tools give advice through the root logger."""
+    """onnxruntime's tools give advice through the root logger, and warn of ranges that they don't use.
+
+    NASNet has one: it pads with minus infinity before it pools.
+    """
     logging.disable(logging.WARNING)
     try:
-        yield
+        with np.errstate(invalid="ignore"):
+            yield
     finally:
         logging.disable(logging.NOTSET)
