@@ -16,9 +16,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from onnx import helper, numpy_helper
 
-from bt_export.adapt import site
+from bt_export.adapt import decision, site
 from bt_export.adapt.comparison import Change, losses, rounding_losses
 from bt_export.adapt.floats import in_floats, shipped_in_fp32
+from bt_export.adapt.graphs import Extension
 from bt_export.adapt.lines import Example, fit_line, for_sensitivity
 from bt_export.adapt.recalibration import Line, recalibrated, recalibration
 from bt_export.adapt.tuning import maps_loss
@@ -134,6 +135,18 @@ def test_the_map_that_would_be_outlined_is_the_one_that_learns():
     logits = old.logit().requires_grad_()
     maps_loss(logits, old, marks).sum().backward()
     assert (logits.grad.abs().amax((2, 3)) > 1e-4).tolist() == [[False, True], [True, False]]
+
+
+@pytest.mark.parametrize(("first_row", "is_used"), [(0, True), (39, False)])
+def test_a_tumour_that_the_tuned_mask_loses_keeps_its_old_outline(first_row, is_used):
+    model = load_model(toy_path())
+    graph = onnx.load_from_string(model.data)
+    extension, shown = Extension(graph.graph, model.info, "mask"), np.zeros((40, 40), np.float32)
+    shown[first_row:, :13] = 1
+    extension.add("Mul", extension.supersede("tumour_map"), shown, output="tumour_map")
+    new = decision.decided(graph, extension.finished(), model.info, decision.Decision())
+    before, after = (answer(one, 40).lesions[0].volume_ml for one in (model, new))
+    assert 0 < after < 0.9 * before if is_used else after == before
 
 
 def test_the_file_names_no_scan(toy, tuned):

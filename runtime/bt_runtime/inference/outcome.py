@@ -23,6 +23,7 @@ from bt_runtime.model import (
     ModelInfo,
     SeriesHead,
 )
+from bt_runtime.model.earlier import unforgotten
 from bt_runtime.preprocess import Crop, Prepared
 from bt_runtime.reasons import Reason, ReasonCode
 from bt_runtime.scans import Frame, Refusal, Series, Volume
@@ -75,6 +76,8 @@ def result_of(
         doubts = [Reason(ReasonCode.INCOMPLETE, f"the series is incomplete: {one}") for one in missing]
         found, key_part = answers[0].doubted(doubts) if answers[0].label else answers[0], None
         sequence, fields = _sequence(info, seen, 0) if found.label else None, _of_slice(series, prepared, 0)
+    if found.is_tumour:
+        seen = seen._replace(outputs=unforgotten(seen.outputs, info.mask_level))
     outline = _outline(info, prepared, seen, answers, sequence) if found.is_tumour and info.has_mask else None
     if outline and outline.is_core:
         seen = _showing_cores(seen, outline.level)
