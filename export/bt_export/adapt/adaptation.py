@@ -71,11 +71,8 @@ def adapt(model: Model, data: Sequence[Path], output: Path, wishes: Wishes) -> A
 
         if obstacle:
             bar.update(2)
-            choice, folds, notes = (
-                Choice(start, outcomes, [], Decision(), []),
-                0,
-                [f"Nothing was refitted: {obstacle}."],
-            )
+            choice, folds = Choice(start, outcomes, [], Decision(), []), 0
+            notes = [f"Nothing was refitted: {obstacle}."]
         else:
             folds = min(wishes.folds, len(site.patients(before)))
             trial = CrossValidation(start, outcomes, folds)
