@@ -167,10 +167,9 @@ def test_contrast_t1_is_marked_without_the_swelling(tmp_path):
     voxels, mask = toy_head(0, "flair", False)
     mask[30:62, 30:62, 4] = 2
     mask[38:54, 38:54, 4] = 4
-    flair, t1c = (
-        prepared(tmp_path, voxels, mask, name)[0].stored.pixels("marks")[4].sum() for name in ("flair", "t1c")
-    )
-    assert flair / t1c == pytest.approx(4, rel=0.05)
+    flair, t1c = (prepared(tmp_path, voxels, mask, name)[0] for name in ("flair", "t1c"))
+    assert flair.stored.pixels("marks")[4].sum() / t1c.stored.pixels("marks")[4].sum() == pytest.approx(4, rel=0.05)
+    assert (flair.layout.omits_swelling, t1c.layout.omits_swelling) == (False, True)
 
 
 def test_thin_heads_are_cut_in_three_planes(tmp_path):
@@ -181,7 +180,7 @@ def test_thin_heads_are_cut_in_three_planes(tmp_path):
 
 def test_a_mask_that_does_not_fit_is_refused(tmp_path):
     voxels, mask = toy_head(0, "flair", True)
-    with pytest.raises(DataError, match="another shape or affine"):
+    with pytest.raises(DataError, match="resample it onto the scan"):
         prepared(tmp_path / "a", voxels, mask[:, :, 1:])
     with pytest.raises(DataError, match="its mask is empty"):
         prepared(tmp_path / "b", voxels, mask * 0)

@@ -14,7 +14,7 @@ from bt_export.adapt.recalibration import Line, log_odds, recalibrated, recalibr
 from bt_export.evaluation.outcomes import Outcome, study_of
 from bt_export.graph.verify import stamped
 from bt_export.heads.calibration import LEAST_CONFIDENCE, choose_thresholds
-from bt_export.heads.series import _beyond as beyond
+from bt_export.heads.series import beyond
 from bt_export.recipes.tables import Abstaining
 from bt_runtime.model import PROBABILITIES, SEQUENCE_PROBABILITIES, Model, ModelInfo, SeriesThresholds
 

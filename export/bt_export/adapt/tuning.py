@@ -23,7 +23,7 @@ from bt_export.graph.compose import STEP, traced
 from bt_export.graph.verify import run_exactly, session_for
 from bt_export.recipes.tables import Augmentation, Network, Recipe, Schedule
 from bt_export.training.batches import Batches
-from bt_export.training.loss import _mask_loss as mask_loss
+from bt_export.training.loss import mask_loss
 from bt_export.training.memory import kept_memory
 from bt_export.training.schedule import learning_rate, new_optimiser
 from bt_runtime.model import INPUT, SEQUENCE_PROBABILITIES, TUMOUR_MAP, ModelInfo
@@ -192,7 +192,7 @@ def maps_loss(logits: Tensor, old: Tensor, marks: Tensor) -> Tensor:
 
     So masks of enhancing cores don't wear away the outline of a tumour that has none, nor the other way round.
     """
-    taught = torch.stack([mask_loss(one, marks) for one in logits.unbind(1)], 1)
+    taught = torch.stack([mask_loss(one, *marks.unbind(-1)) for one in logits.unbind(1)], 1)
     if old.shape[1] == 1:
         return taught[:, 0]
     has_core, is_marked = old[:, 1].amax((1, 2)) >= _SEEN_CORE, marks.amax((1, 2, 3)) > 0

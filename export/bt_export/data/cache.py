@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from bt_runtime.support import atomic_write
 
-_VERSION = 1  # rises when preparation changes what is stored
+_VERSION = 2  # rises when preparation changes what is stored
 _INDEX = "cuts.json"
 
 
@@ -30,6 +30,7 @@ class Layout:
     holds_brain: list[float]  # 1, 0, or NaN if unclear
     shows_lesion: list[float]  # the same
     below_top_mm: list[float]  # NaN unless the plane is axial
+    omits_swelling: bool = False  # whether the marks are of the lesion's core alone
 
 
 class Cut(NamedTuple):

@@ -16,12 +16,13 @@ from bt_export.data.cache import Cut, Layout, StoredCut, cached
 from bt_export.data.dataset import unreadable
 from bt_export.data.groups import group_of
 from bt_export.data.listing import Entry
+from bt_export.data.masks import read_mask
 from bt_export.data.slab_labels import labelled_cuts
 from bt_export.errors import DataError
 from bt_runtime.errors import ScanError, first_line
 from bt_runtime.fit import fit
 from bt_runtime.preprocess import cut
-from bt_runtime.scans import Series, Volume, find_masks, find_series
+from bt_runtime.scans import Series, Volume, find_series
 
 _PICTURES = (".jpg", ".jpeg", ".png", ".bmp")
 
@@ -71,7 +72,8 @@ def load_series(
         stored = []
         if entry.mask or not is_head or (is_clear and not is_picture):
             files = [file for path in (entry.path, entry.mask) if path for file in _files(path)]
-            stored = cached(cache, files, (entry.sequence, is_head, sides), partial(_cuts, entry, is_head, sides))
+            settings = entry.sequence, entry.swelling, is_head, sides
+            stored = cached(cache, files, settings, partial(_cuts, entry, is_head, sides))
         found = [LabelledSeries(entry, np.array(allowed), one) for one in stored]
         if entry.mask and any(one.has_lesion for one in found) == is_clear:
             state = "marks a lesion" if is_clear else "is empty"
@@ -94,7 +96,7 @@ def _cuts(entry: Entry, is_head: bool, sides: tuple[int, int]) -> Iterator[Cut]:
         if entry.mask and number:
             raise DataError(f"{entry.path} holds several series; with a mask, give each a row of its own")
         if entry.mask or min(volume.voxels.shape) > 1:
-            mask = _mask(entry.mask, entry.path, volume) if entry.mask else None
+            mask = _mask(entry, volume) if entry.mask else None
             yield from labelled_cuts(volume, mask, group, entry.sequence or "", is_head, sides)
         else:
             yield from _rejected_picture(volume, group, sides)
@@ -108,18 +110,12 @@ def _rejected_picture(volume: Volume, group: str, sides: tuple[int, int]) -> Ite
         yield Cut(layout, image[0][None], canvas[0][None], None)
 
 
-def _mask(path: Path, scan: Path, volume: Volume) -> Volume:
+def _mask(entry: Entry, volume: Volume) -> Volume:
+    assert entry.mask
     try:
-        masks = [series.read() for series in find_masks(path)]
+        return volume._replace(voxels=read_mask(entry.mask, volume, entry.swelling))
     except ScanError as error:
-        raise unreadable([f"{path}: {error}"]) from error
-    if len(masks) != 1:
-        raise DataError(f"{path} holds {len(masks)} volumes; expected one mask")
-    mask = masks[0]
-    is_placed = mask.affine is None or volume.affine is None or np.allclose(mask.affine, volume.affine, atol=0.1)
-    if mask.voxels.shape != volume.voxels.shape or not is_placed:
-        raise DataError(f"{path} has another shape or affine than {scan}; resample it to the scan's geometry")
-    return volume._replace(voxels=mask.voxels)
+        raise unreadable([f"{entry.mask}, the mask of {entry.path}: {error}"]) from error
 
 
 def _volumes(path: Path, despite_tags: bool = False) -> Iterator[tuple[Volume, str]]:

@@ -9,13 +9,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bt_export.data.cache import Cut, Layout
+from bt_export.data.masks import lesion_in
 from bt_runtime.preprocess import Slabs, cut, into_slabs
 from bt_runtime.scans import Volume
 
 _RECUT_MM = 2.5  # thicker slices reformat to a smear
 _WHOLE_HEAD_MM = 100
-_SWELLING, _CORE = 2, (1, 3, 4)  # BraTS's labels; since 2023, its 4 is 3
-_SLIVER_MM2 = 100  # a slab with less of a lesion may not show it
+# A slab with less of a lesion may not show it, or show what looks like a plaque. A core is plainer.
+_SLIVER_MM2, _CORE_SLIVER_MM2 = 180, 100
 _NEAR_MM = 8  # masks are drawn slice by slice, so a lesion may show this far past its mask
 _BRAIN_DEPTH_MM, _NECK_DEPTH_MM = 155, 185  # below the top of the head
 _LEAST_AREA = {"axial": 0.15, "other": 0.35}  # of the largest slab's: a smaller one may be only scalp, ear or nose
@@ -34,9 +35,12 @@ def labelled_cuts(
         slabs = into_slabs(cut(volume, axis))
         if not slabs.has_tissue.any():
             continue
-        marks, shows_lesion = None, np.zeros(len(slabs.members))
+        marks, shows_lesion, omits_swelling = None, np.zeros(len(slabs.members)), False
         if mask is not None:
-            marks, shows_lesion = _marks(slabs, cut(mask, axis).slices, sequence, sides[1])
+            labels = cut(mask, axis).slices
+            whole, lesion = labels != 0, lesion_in(labels, sequence)
+            omits_swelling = not np.array_equal(whole, lesion)
+            marks, shows_lesion = _marks(slabs, whole, lesion if omits_swelling else None, sides[1])
         below_top_mm, holds_brain = _anatomy(slabs)
         holds_brain[shows_lesion == 1] = 1
         layout = Layout(
@@ -49,6 +53,7 @@ def labelled_cuts(
             holds_brain=(holds_brain if is_head else np.zeros_like(holds_brain)).tolist(),
             shows_lesion=shows_lesion.tolist(),
             below_top_mm=below_top_mm.tolist(),
+            omits_swelling=omits_swelling,
         )
         yield Cut(layout, _images(slabs, sides[0]), _images(slabs, sides[1]), marks)
 
@@ -74,13 +79,15 @@ def _shares(slabs: Slabs, marked: NDArray[np.bool_], side: int) -> NDArray[np.ui
     return shares
 
 
-def _marks(slabs: Slabs, labels: NDArray[Any], sequence: str, side: int) -> tuple[NDArray[np.uint8], NDArray[Any]]:
-    """The marks of each slab, and whether it shows the lesion. On contrast T1, the lesion is without its swelling."""
-    whole = surely = _shares(slabs, labels > 0, side)
-    if sequence == "t1c" and (labels == _SWELLING).any() and (core := np.isin(labels, _CORE)).any():
-        surely = _shares(slabs, core, side)
+def _marks(
+    slabs: Slabs, marked: NDArray[np.bool_], core: NDArray[np.bool_] | None, side: int
+) -> tuple[NDArray[np.uint8], NDArray[Any]]:
+    """The marks of each slab, and whether it shows the lesion."""
+    whole = _shares(slabs, marked, side)
+    surely = whole if core is None else _shares(slabs, core, side)
+    sliver_mm2 = _SLIVER_MM2 if core is None else _CORE_SLIVER_MM2
     area_mm2 = surely.sum(axis=(1, 2)) / 255 * (slabs.crop_mm / side) ** 2
-    is_shown = area_mm2 >= min(_SLIVER_MM2, max(area_mm2.max() / 2, 1))
+    is_shown = area_mm2 >= min(sliver_mm2, max(area_mm2.max() / 2, 1))
     marks = np.stack([surely, surely], axis=-1)
     shows_lesion = is_shown.astype(float)
 

@@ -20,7 +20,7 @@ from bt_export.recipes.tables import Features
 from bt_export.steps.texture import Glcm
 from bt_export.steps.views import VIEWS, Views
 from bt_export.training.memory import kept_memory
-from bt_runtime.model import BRAIN_SCORE, FEATURES, SEQUENCE_PROBABILITIES, TUMOUR_MAP
+from bt_runtime.model import BRAIN_SCORE, CORE_MAP, FEATURES, SEQUENCE_PROBABILITIES, TUMOUR_MAP
 
 _BRAIN_FEATURES = 2048  # more than this are averaged in runs, for the brain score
 _BATCH = 2  # more would leave the cache
@@ -48,7 +48,7 @@ class Body(nn.Module):
             FEATURES,
             *[BRAIN_SCORE] * (self.has_own_brain_score or bool(self.brain)),
             *[TUMOUR_MAP] * self.with_map,
-            *[SEQUENCE_PROBABILITIES] * self.with_sequence,
+            *[SEQUENCE_PROBABILITIES, CORE_MAP] * self.with_sequence,
         ]
 
     def forward(self, images: Tensor) -> tuple[Tensor, ...]:
@@ -57,11 +57,11 @@ class Body(nn.Module):
         features = torch.cat([own.features, self.texture(levels / 255)], 1) if self.texture else own.features
         outputs = [self._over_views(features)]
         if own.lesions:
-            heat = self.network.tumour_map(own)
-            unmoved = heat.unflatten(0, (-1, len(VIEWS)))[:, 0] if self.views else heat
-            outputs += [self._over_views(own.lesions.brain_logit).sigmoid(), *[unmoved] * self.with_map]
-            if self.with_sequence and own.lesions.sequence_logits is not None:
+            heat = self._unmoved(self.network.tumour_map(own))
+            outputs += [self._over_views(own.lesions.brain_logit).sigmoid(), *[heat] * self.with_map]
+            if self.with_sequence and own.lesions.sequence_logits is not None and own.lesions.core_logits is not None:
                 outputs.append(self._over_views(own.lesions.sequence_logits).softmax(1))
+                outputs.append(self._unmoved(own.lesions.core_logits).sigmoid())
         elif self.brain:
             outputs.append(self.brain(_shortened(outputs[0])).sigmoid().squeeze(1))
         return tuple(outputs)
@@ -96,6 +96,9 @@ class Body(nn.Module):
 
     def _over_views(self, values: Tensor) -> Tensor:
         return values.unflatten(0, (-1, len(VIEWS))).mean(1) if self.views else values
+
+    def _unmoved(self, maps: Tensor) -> Tensor:
+        return maps.unflatten(0, (-1, len(VIEWS)))[:, 0] if self.views else maps
 
     def _tap(self, levels: Tensor) -> Tensor:
         taken = []

@@ -44,9 +44,9 @@ def series_thresholds(scored: Sequence[Scored], background: int, aims: Series, i
     with_lesion = [one for one in scored if not one.allowed[background]]
     clear = np.array([one.probabilities[background] for one in scored if one.allowed[background]])
     missed = np.array([one.probabilities[background] for one in with_lesion])
-    confidence = min(_beyond(1 - clear), _MOST_CONFIDENCE)
+    confidence = min(beyond(1 - clear), _MOST_CONFIDENCE)
 
-    background_confidence = _beyond(missed)
+    background_confidence = beyond(missed)
     patients = len({one.group for one in with_lesion})
     is_sensitive = patients >= aims.least_patients and (missed < 0.5).mean() >= aims.found_lesions
     may_clear = all(one.sequence in aims.may_clear for one in scored)
@@ -55,7 +55,7 @@ def series_thresholds(scored: Sequence[Scored], background: int, aims: Series, i
     return SeriesThresholds(confidence, background_confidence if can_clear else None, type_confidence)
 
 
-def _beyond(mistakes: NDArray[Any]) -> float:
+def beyond(mistakes: NDArray[Any]) -> float:
     """A confidence that none of these probabilities of the wrong answer comes near."""
     worst = float(mistakes.max(initial=0))
     return round(max(_LEAST_CONFIDENCE, worst + _MARGIN * (1 - worst)), 3)

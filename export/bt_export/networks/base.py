@@ -28,6 +28,7 @@ class Lesions(NamedTuple):
     brain_logit: Tensor
     cells: Tensor  # (batch, width, side, side): the features of each place, before pooling
     sequence_logits: Tensor | None = None  # only the mask kind has them
+    core_logits: Tensor | None = None  # the same: a map of the lesion's part that takes up contrast agent
 
 
 class Outputs(NamedTuple):

@@ -18,8 +18,8 @@ from bt_export.networks.mask import MASK_STRIDE
 from bt_export.recipes.tables import SEQUENCES, Augmentation, Recipe
 from bt_export.training.augment import effects
 from bt_export.training.augment.marks import box_of, even_marks
-from bt_export.training.augment.outliers import coarse_scan, outlier
-from bt_export.training.edits import Editor
+from bt_export.training.augment.outliers import coarse_scan, limb, outlier
+from bt_export.training.edits import BRIGHT_PLAQUES, Editor
 from bt_export.training.examples import Example, SlabPool, slice_example
 from bt_export.training.schedule import image_scale
 from bt_runtime.filters import filtered
@@ -28,7 +28,8 @@ UNKNOWN = -1
 _OUTLIER = -1
 _NONE = Augmentation()
 _SIZE_STEP = 32
-_COARSE_SHARE = 0.3  # of the outliers, where there are series to make them from
+_RARE_REPEATS = 4  # of tumour-free slices in the sequences that few tumour-free series have
+_OUTLIER_KINDS = (outlier, outlier, coarse_scan, limb)  # where there are series; otherwise only the first
 
 
 class Batch(NamedTuple):
@@ -38,6 +39,7 @@ class Batch(NamedTuple):
     allowed: Tensor  # every class, for an outlier
     boxes: Tensor
     marks: Tensor  # (batch, side, side, 2), at the mask's stride
+    cores: Tensor  # see `Example.core`
     holds_brain: Tensor
     is_vouched: Tensor
     sequences: Tensor  # an index into `SEQUENCES`, or UNKNOWN
@@ -66,7 +68,10 @@ class Batches(Dataset[Batch]):
         is_pooled = slices.from_volume & is_background
         self._pool = np.flatnonzero(is_pooled & ~slices.from_series)
         always = np.flatnonzero(~is_pooled & ~slices.from_series)
-        self._always = np.repeat(always, np.where(slices.allowed[always].sum(axis=1) > 1, schedule.untyped_repeats, 1))
+        repeats = np.where(slices.allowed.sum(axis=1) > 1, schedule.untyped_repeats, 1)
+        if series:
+            repeats[is_background & np.isin(slices.sequences, BRIGHT_PLAQUES)] = _RARE_REPEATS
+        self._always = np.repeat(always, repeats[always])
         self._drawn = min(len(self._pool), math.ceil(schedule.volume_slices * len(self._always)))
         self._drawn_slabs = schedule.slabs_per_series * sum(not one.is_recut for one in series)
         self._outliers = math.ceil(schedule.outliers * (len(self._always) + self._drawn_slabs))
@@ -127,6 +132,7 @@ class Batches(Dataset[Batch]):
             example.allowed,
             box_of(marks).astype(np.float32),
             cv2.resize(marks, (size // MASK_STRIDE,) * 2, interpolation=cv2.INTER_AREA),
+            np.float32(example.core if example.marks.any() else 0),
             np.float32(example.holds_brain),
             example.is_vouched or example.is_from_volume,
             SEQUENCES.index(example.sequence) if example.sequence else UNKNOWN,
@@ -135,6 +141,5 @@ class Batches(Dataset[Batch]):
 
     def _outlier(self, rng: Generator, size: int) -> Example:
         scan = self._slices.canvases[rng.integers(len(self._slices))] / np.float32(255)
-        is_coarse = self._drawn_slabs and rng.random() < _COARSE_SHARE
-        image = coarse_scan(rng, scan, size) if is_coarse else outlier(rng, scan, size)
-        return Example(image, even_marks(size, 1), np.ones_like(self._slices.allowed[0]), 0.0)
+        make = _OUTLIER_KINDS[rng.integers(len(_OUTLIER_KINDS))] if self._drawn_slabs else outlier
+        return Example(make(rng, scan, size), even_marks(size, 1), np.ones_like(self._slices.allowed[0]), 0.0)

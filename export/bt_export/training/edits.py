@@ -1,6 +1,7 @@
 """Change what an example shows, and its labels with it, so that no look of a collection predicts the answer."""
 
 from collections.abc import Callable
+from functools import cached_property
 
 import numpy as np
 from numpy.random import Generator
@@ -8,13 +9,19 @@ from numpy.typing import NDArray
 
 from bt_export.recipes.tables import Augmentation
 from bt_export.training.augment import contrast, lesions, mimics
+from bt_export.training.augment.effects import Image
 from bt_export.training.augment.marks import box_of
 from bt_export.training.examples import Example
 
 _CONTROL_SHARE = 0.4  # of pastes and paintings
 _ABOVE_EYES_MM = (8, 85)  # below the top of the head: here the brain fills the skull's outline
-_PASTING_MM = (12, 135)  # the same: from the top of the brain into the cerebellum
+_PASTING_MM = (12, 122)  # the same: from the top of the brain into the cerebellum
 _STROKE_SHARE = 0.3  # of the mimics
+BRIGHT_PLAQUES = ("t2", "flair")  # in these, a small lesion passes for a plaque
+_BRIGHT_PLAQUES_WEIGHT = 2.5  # and mimics are added this much more often
+_SMALLEST, _SMALLEST_AMONG_PLAQUES = 0.07, 0.12  # pasted lesions, in sides of the image
+_IN_PLACE_SHARE = 0.5  # of the pastes into T1 slabs with contrast agent, real or simulated
+_LIKE_DONORS, _LEAST_LIKENESS = 30, 0.55
 
 
 class Editor:
@@ -41,14 +48,17 @@ class Editor:
         settings = self._settings
         is_clear = example.allowed[self._background] and example.allowed.sum() == 1
         is_high = _ABOVE_EYES_MM[0] < example.below_top_mm < _ABOVE_EYES_MM[1]
-        if is_high and example.sequence and rng.random() < settings.mimics:
+        mimics_share = settings.mimics * (_BRIGHT_PLAQUES_WEIGHT if example.sequence in BRIGHT_PLAQUES else 1)
+        if is_high and example.sequence and rng.random() < mimics_share:
             example = self._with_mimic(rng, example, is_clear)
         if is_clear:
+            is_t1_slab = example.is_from_volume and example.sequence in ("t1", "t1c")
             example = self._restyled(rng, example)
             is_outside = example.below_top_mm < _PASTING_MM[0] or example.below_top_mm > _PASTING_MM[1]
             can_host = example.holds_brain == 1 and not is_outside
             if can_host and rng.random() < settings.paste_lesion / (1 - _CONTROL_SHARE):
-                example = self._pasted(rng, example)
+                is_in_place = is_t1_slab and example.sequence != "t1" and rng.random() < _IN_PLACE_SHARE
+                example = self._pasted_in_place(rng, example) if is_in_place else self._pasted(rng, example)
         elif not example.is_from_volume and rng.random() < settings.paint_out / (1 - _CONTROL_SHARE):
             example = self._painted_out(rng, example)
         if not is_clear and rng.random() < settings.remap:
@@ -86,14 +96,31 @@ class Editor:
         if not len(donors):
             return example
         donor, is_control = self._example(int(rng.choice(donors))), rng.random() < _CONTROL_SHARE
-        is_skull_base = example.below_top_mm > _ABOVE_EYES_MM[1]
-        pasted = lesions.paste(rng, example.canvas, donor.canvas, donor.marks, is_control, is_skull_base)
-        if pasted is None:
+        smallest = _SMALLEST_AMONG_PLAQUES if example.sequence in BRIGHT_PLAQUES else _SMALLEST
+        pasted = lesions.paste(
+            rng, example.canvas, donor.canvas, donor.marks, is_control, _is_skull_base(example), smallest
+        )
+        return _with_patch(example, donor, pasted, is_control, ~example.allowed)
+
+    def _pasted_in_place(self, rng: Generator, example: Example) -> Example:
+        """Some types are known only from pictures. This shows them in series too, at their own place."""
+        rows, codes = self._contrast_donors
+        likeness = codes @ lesions.likeness_code(example.canvas) if len(rows) else np.zeros(0)
+        alike = [index for index in np.argsort(-likeness)[:_LIKE_DONORS] if likeness[index] >= _LEAST_LIKENESS]
+        if not alike:
             return example
-        if is_control:
-            return example._replace(canvas=pasted[0])
-        sequence = example.sequence if example.sequence == donor.sequence else ""
-        return example._replace(canvas=pasted[0], marks=pasted[1], allowed=~example.allowed, sequence=sequence)
+        donor, is_control = self._example(rows[rng.choice(alike)]), rng.random() < _CONTROL_SHARE
+        pasted = lesions.paste_in_place(
+            rng, example.canvas, donor.canvas, donor.marks, is_control, _is_skull_base(example)
+        )
+        return _with_patch(example, donor, pasted, is_control, donor.allowed)
+
+    @cached_property
+    def _contrast_donors(self) -> tuple[list[int], Image]:
+        """The boxed slices whose lesion takes up contrast agent, and the `likeness_code` of each."""
+        examples = ((row, self._example(row)) for row in self._boxed.tolist())
+        codes = {row: lesions.likeness_code(one.canvas) for row, one in examples if one.core == 1}
+        return list(codes), np.array(list(codes.values()))
 
     def _painted_out(self, rng: Generator, example: Example) -> Example:
         box, is_control = box_of(example.marks), rng.random() < _CONTROL_SHARE
@@ -114,3 +141,19 @@ class Editor:
         if marks[..., 0].sum() < 0.6 * example.marks[..., 0].sum():
             return example
         return example._replace(canvas=canvas, marks=marks)
+
+
+def _is_skull_base(example: Example) -> bool:
+    return example.below_top_mm > _ABOVE_EYES_MM[1]
+
+
+def _with_patch(
+    host: Example, donor: Example, pasted: tuple[Image, Image] | None, is_control: bool, allowed: NDArray[np.bool_]
+) -> Example:
+    if pasted is None:
+        return host
+    canvas, marks = pasted
+    if is_control:
+        return host._replace(canvas=canvas)
+    sequence = host.sequence if host.sequence == donor.sequence else ""
+    return host._replace(canvas=canvas, marks=marks, allowed=allowed, sequence=sequence, core=donor.core)

@@ -13,11 +13,12 @@ from bt_export.data.dataset import Slices
 from bt_export.data.series import LabelledSeries
 from bt_export.recipes.tables import SEQUENCES
 from bt_export.training.augment.effects import Image
-from bt_export.training.augment.marks import box_marks, even_marks
+from bt_export.training.augment.marks import box_marks, core_label, even_marks
 
 # The shares of the slabs that an epoch draws. Clear slabs of patients keep a hospital from predicting the label.
-_SHARES = {"lesion": 0.33, "beside": 0.04, "clear": 0.27, "healthy": 0.3, "rejected": 0.06}
+_SHARES = {"lesion": 0.34, "beside": 0.04, "clear": 0.29, "healthy": 0.27, "rejected": 0.06}
 _RECUT_WEIGHT = 0.35
+_CONTRAST_WEIGHT = 2  # of clear slabs with contrast agent, which alone show what normally takes it up
 _HARD_WEIGHT = 8  # a slab that was just taken for a lesion is drawn this much more often
 
 
@@ -32,6 +33,7 @@ class Example(NamedTuple):
     below_top_mm: float = math.nan  # known for the axial slabs of a series
     is_from_volume: bool = False
     is_vouched: bool = True  # False for loose pictures, among which collections have some CT
+    core: float = math.nan  # as `core_label` gives it
 
 
 def slice_example(slices: Slices, row: int, background: int | None, typed_sequence: str) -> Example:
@@ -45,7 +47,8 @@ def slice_example(slices: Slices, row: int, background: int | None, typed_sequen
         sequence = sequence or (typed_sequence if allowed.sum() == 1 else "")
     known = sequence if sequence in SEQUENCES else ""
     from_volume = bool(slices.from_volume[row])
-    return Example(canvas, marks, allowed, slices.holds_brain[row], known, math.nan, from_volume, bool(known))
+    core = core_label(canvas, marks, known, omits_swelling=True)
+    return Example(canvas, marks, allowed, slices.holds_brain[row], known, math.nan, from_volume, bool(known), core)
 
 
 class SlabPool:
@@ -89,7 +92,9 @@ class SlabPool:
             allowed = np.ones_like(allowed)
         sequence = series.entry.sequence if series.entry.sequence in SEQUENCES and series.is_head else ""
         layout = series.layout
-        return Example(canvas, marks, allowed, layout.holds_brain[slab], sequence, layout.below_top_mm[slab], True)
+        core = core_label(canvas, marks, sequence, layout.omits_swelling)
+        holds_brain, below_top_mm = layout.holds_brain[slab], layout.below_top_mm[slab]
+        return Example(canvas, marks, allowed, holds_brain, sequence, below_top_mm, is_from_volume=True, core=core)
 
     def _balanced(self) -> NDArray[np.float64]:
         """Within a role, each sequence of each site weighs as the root of its patients, so small sites count too."""
@@ -98,12 +103,14 @@ class SlabPool:
             entry = self._series[number].entry
             strata[self._roles[index], entry.site, entry.sequence].append(index)
         weights = np.zeros(len(self))
-        for indices in strata.values():
+        for (role, _, sequence), indices in strata.items():
             numbers = np.array([self._slabs[index][0] for index in indices])
             own = np.array([_RECUT_WEIGHT if self._series[number].is_recut else 1 for number in numbers])
             own = own / np.sqrt(np.bincount(numbers)[numbers])  # nor large lesions small ones
             patients = len({self._series[number].group for number in set(numbers.tolist())})
             weights[indices] = own / own.sum() * math.sqrt(patients)
+            if (role, sequence) == ("clear", "t1c"):
+                weights[indices] *= _CONTRAST_WEIGHT
         return weights
 
 

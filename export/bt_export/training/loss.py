@@ -18,6 +18,8 @@ _SOFTENING = 2.0
 _SEQUENCE_WEIGHT = 0.3
 _CELLS_WEIGHT, _DICE_WEIGHT, _OUTSIDE_WEIGHT = 10.0, 2.0, 0.4
 _CLEAR_CELLS = 2  # this far from the marks, there is no lesion
+_SWELLING_CELLS = 2
+_CORE_WEIGHT = 0.5
 _TRUST = 1.5  # a picture counts fully down to a brain score of one over this
 
 
@@ -58,14 +60,15 @@ def training_loss(network: Net, batch: Batch, smoothing: float, teacher: Net | N
             loss = loss + _CELL_WEIGHT * _cell_loss(outputs.lesions, taught.lesions)
 
         total = (loss + _BRAIN_WEIGHT * _brain_loss(outputs.lesions.brain_logit, batch)).sum()
-        if outputs.lesions.sequence_logits is None:
+        if outputs.lesions.sequence_logits is None or outputs.lesions.core_logits is None:
             boxed = ~batch.boxes[:, 0].isnan()
             total = total + _MAP_WEIGHT * _map_loss(outputs.lesions.map_logits[boxed], batch.boxes[boxed]).sum()
         else:
             sequences = functional.cross_entropy(
                 outputs.lesions.sequence_logits, batch.sequences, ignore_index=UNKNOWN, reduction="sum"
             )
-            total = total + _SEQUENCE_WEIGHT * sequences + _mask_loss(outputs.lesions.map_logits, batch.marks).sum()
+            masks = masks_loss(outputs.lesions.map_logits, outputs.lesions.core_logits, batch).sum()
+            total = total + _SEQUENCE_WEIGHT * sequences + masks
         return Loss(total / len(loss), found)
 
 
@@ -76,9 +79,24 @@ def _brain_loss(logits: Tensor, batch: Batch) -> Tensor:
     return ~batch.holds_brain.isnan() * trust * loss
 
 
-def _mask_loss(logits: Tensor, marks: Tensor) -> Tensor:
+def masks_loss(map_logits: Tensor, core_logits: Tensor, batch: Batch) -> Tensor:
+    """The mask shows a lesion with its swelling, whose reach is unknown where only the core is marked."""
+    surely, possibly = batch.marks.unbind(-1)
+    is_core, is_unclear = (flags[:, None, None] for flags in (batch.cores == 1, batch.cores.isnan()))
+    swelling = _widened(possibly, _SWELLING_CELLS) * is_core
+    whole = mask_loss(map_logits, surely, torch.maximum(possibly, swelling))
+    core = mask_loss(core_logits, surely * is_core, possibly * (is_core | is_unclear))
+    return whole + _CORE_WEIGHT * core
+
+
+def _widened(marks: Tensor, cells: int) -> Tensor:
+    return functional.max_pool2d(
+        functional.max_pool2d(marks, (2 * cells + 1, 1), 1, (cells, 0)), (1, 2 * cells + 1), 1, (0, cells)
+    )
+
+
+def mask_loss(logits: Tensor, surely: Tensor, possibly: Tensor) -> Tensor:
     """Cross-entropy and Dice where the marks are sure, and what lies well outside them should look healthy."""
-    surely, possibly = marks.unbind(-1)
     known = 1 - (possibly - surely).clamp(0, 1)
     cells = (known * functional.binary_cross_entropy_with_logits(logits, surely, reduction="none")).mean((1, 2))
 
@@ -86,7 +104,7 @@ def _mask_loss(logits: Tensor, marks: Tensor) -> Tensor:
     dice = 2 * (found * surely).sum((1, 2)) / (found.square() + surely.square()).sum((1, 2)).clamp(min=1e-3)
     is_marked = area > 0.5
 
-    near = functional.max_pool2d(possibly[:, None], 2 * _CLEAR_CELLS + 1, 1, _CLEAR_CELLS)[:, 0] > 0
+    near = _widened(possibly, _CLEAR_CELLS) > 0
     outside = functional.softplus(evidence_of(logits.masked_fill(near, _EXCLUDED).flatten(1)))[:, 0]
     is_partly_clear = near.flatten(1).any(1) & (possibly.mean((1, 2)) < 0.5)
     return _CELLS_WEIGHT * cells + _DICE_WEIGHT * is_marked * (1 - dice) + _OUTSIDE_WEIGHT * is_partly_clear * outside

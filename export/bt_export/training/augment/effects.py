@@ -18,6 +18,12 @@ def smooth_noise(rng: Generator, side: int, cells: int) -> Image:
     return cv2.resize(rng.standard_normal((cells, cells), np.float32), (side, side), interpolation=cv2.INTER_CUBIC)
 
 
+def tissue_level(image: Image) -> float:
+    """Roughly how bright the brain is."""
+    quarter = len(image) // 4
+    return max(float(np.median(image[quarter:-quarter:4, quarter:-quarter:4])), 0.1)
+
+
 def move(rng: Generator, canvas: Image, marks: Image, size: int, settings: Augmentation) -> tuple[Image, Image]:
     """Rotate, zoom, stretch, shear, shift and mirror a canvas into an image of `size`, and its marks with it."""
     angle = np.radians(rng.triangular(-1, 0, 1) * settings.rotation_degrees)

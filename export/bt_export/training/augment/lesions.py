@@ -7,43 +7,91 @@ import cv2
 import numpy as np
 from numpy.random import Generator
 
-from bt_export.training.augment.effects import Box, Image, smooth_noise
+from bt_export.training.augment.effects import Box, Image, smooth_noise, tissue_level
 from bt_export.training.augment.marks import box_of
 from bt_export.training.augment.mimics import depth_in_head
 
 _LEAST_CHANGE = 0.1
 _SCALP_DEPTH = 0.09  # in sides of the image
+_SKULL_DEPTH = 0.06
+_FACE = 0.35  # this much of a slice at the skull base
+_LARGEST = 0.35  # of lesions, in sides of the image
+_SMALLEST_IN_PLACE = 0.11  # a smaller one would look like the normal gland or sinus whose place it takes
+_BRIGHTEST_HOST = 0.62  # in a brighter brain, a lesion has no room to stand out
+_LIKENESS_SIDE = 20
 
 
 def paste(
-    rng: Generator, host: Image, donor: Image, marks: Image, elsewhere: bool, is_skull_base: bool = False
+    rng: Generator, host: Image, donor: Image, marks: Image, elsewhere: bool, is_skull_base: bool, smallest: float
 ) -> tuple[Image, Image] | None:
     """Put the donor's lesion into the host's tissue and give its marks. With `elsewhere`, a healthy patch instead.
 
-    At the skull base, only the back half of an axial slice is brain.
+    At the skull base, only the back half of an axial slice is brain. `smallest` is in sides of the image.
     """
     box = box_of(marks)
     if np.isnan(box[0]):
         return None
     size, centre = box[2:] - box[:2], (box[:2] + box[2:]) / 2
     taken = _tissue_point(rng, donor, size, avoid=box) if elsewhere else centre
-    scale = float(np.clip(rng.uniform(0.5, 1.15), 0.07 / size.max(), 0.35 / size.max()))
+    scale = float(np.clip(rng.uniform(0.5, 1.15), smallest / size.max(), _LARGEST / size.max()))
     is_deep = depth_in_head(host) > _SCALP_DEPTH + size.min() * scale / 4
     is_deep[: len(host) // 2] &= not is_skull_base
     put = _tissue_point(rng, host, size * scale, within=is_deep)
     if taken is None or put is None:
         return None
-    angle_degrees = rng.uniform(-30, 30)
+    return _transplanted(rng, host, donor, marks, taken, put, scale, rng.uniform(-30, 30), elsewhere)
+
+
+def paste_in_place(
+    rng: Generator, host: Image, donor: Image, marks: Image, elsewhere: bool, is_skull_base: bool
+) -> tuple[Image, Image] | None:
+    """Like `paste`, for a donor that is cut as the host is. The lesion keeps its place, such as the sella."""
+    box = box_of(marks)
+    if np.isnan(box[0]):
+        return None
+    size, centre = box[2:] - box[:2], (box[:2] + box[2:]) / 2
+    place = _tissue_point(rng, donor, size, avoid=box) if elsewhere else centre
+    if place is None or tissue_level(host) > _BRIGHTEST_HOST or (is_skull_base and place[1] < _FACE):
+        return None
+    if depth_in_head(host)[int(place[1] * len(host)), int(place[0] * len(host))] < _SKULL_DEPTH:
+        return None
+    scale = float(np.clip(rng.uniform(0.65, 1.1), _SMALLEST_IN_PLACE / size.max(), _LARGEST / size.max()))
+    return _transplanted(rng, host, donor, marks, place, place, scale, rng.uniform(-10, 10), elsewhere)
+
+
+def likeness_code(image: Image) -> Image:
+    """A unit vector. The product of two is high for slices in the same plane and at about the same level."""
+    small = cv2.resize(image, (_LIKENESS_SIDE,) * 2, interpolation=cv2.INTER_AREA).astype(np.float32)
+    small = np.minimum(small / tissue_level(small), 1.3)
+    code = (small - 0.7 * cv2.GaussianBlur(small, (0, 0), 2)).ravel()
+    code -= code.mean()
+    return np.asarray(code / max(float(np.linalg.norm(code)), 1e-6))
+
+
+def _transplanted(
+    rng: Generator,
+    host: Image,
+    donor: Image,
+    marks: Image,
+    taken: Box,
+    put: Box,
+    scale: float,
+    angle_degrees: float,
+    elsewhere: bool,
+) -> tuple[Image, Image] | None:
+    """The donor's patch around `taken`, in the shape of its lesion, blended in around `put`."""
+    box = box_of(marks)
+    centre = (box[:2] + box[2:]) / 2
 
     def moved(layer: Image, source: Box) -> Image:
         matrix = cv2.getRotationMatrix2D(tuple(source * len(donor)), angle_degrees, scale)
         matrix[:, 2] += (put - source) * len(host)
         return cv2.warpAffine(layer, matrix, host.shape)
 
-    gain = np.clip(_tissue_level(host) / _tissue_level(donor), 0.5, 1.6) * rng.uniform(0.9, 1.15)
+    gain = np.clip(tissue_level(host) / tissue_level(donor), 0.5, 1.6) * rng.uniform(0.9, 1.15)
     surely, possibly = (moved(layer, centre) for layer in cv2.split(marks))
     weight = np.minimum(cv2.GaussianBlur(possibly, (0, 0), rng.uniform(0.8, 2.5)) * rng.uniform(1, 2), 1)
-    change = weight * (moved(donor, taken) * float(gain) - host)
+    change = weight * (np.minimum(moved(donor, taken) * float(gain), 1) - host)
     # Calling what can't be seen a lesion would teach false alarms.
     if not elsewhere and abs((change * surely).sum()) <= _LEAST_CHANGE * surely.sum():
         return None
@@ -81,7 +129,7 @@ def _tissue_point(
     rng: Generator, image: Image, size: Box, avoid: Box | None = None, within: Image | None = None
 ) -> Box | None:
     """A centre whose surroundings of `size` are tissue, toward the top and middle, where the brain is."""
-    side, level = len(image), _tissue_level(image)
+    side, level = len(image), tissue_level(image)
     for _ in range(12):
         centre = rng.uniform((0.22, 0.2), (0.78, 0.74))
         if within is not None and not within[int(centre[1] * side), int(centre[0] * side)]:
@@ -95,11 +143,6 @@ def _tissue_point(
 
 def _clear_of(centre: Box, half: Box, box: Box) -> bool:
     return bool(((centre + half < box[:2]) | (centre - half > box[2:])).any())
-
-
-def _tissue_level(image: Image) -> float:
-    quarter = len(image) // 4
-    return max(float(np.median(image[quarter:-quarter:4, quarter:-quarter:4])), 0.1)
 
 
 def _is_symmetric(image: Image) -> bool:

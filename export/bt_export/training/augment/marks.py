@@ -1,12 +1,16 @@
 """Where the lesion is in an example. Marks are two layers: how much of a pixel is surely lesion, and possibly."""
 
+import math
+
 import cv2
 import numpy as np
 
-from bt_export.training.augment.effects import Box, Image
+from bt_export.training.augment.effects import Box, Image, tissue_level
 
 NO_BOX = np.full(4, np.nan)
 _SURELY, _POSSIBLY = 0.85, 1.2  # the sizes of two ellipses, in boxes
+_ENHANCING = 1.3  # this many times brighter than the brain
+_CORE_SHARE, _VESSELS_SHARE = 0.08, 0.03  # of a lesion: more than the first is a core, and less than the second none
 
 
 def even_marks(side: int, possibly: float) -> Image:
@@ -32,3 +36,17 @@ def box_of(marks: Image) -> Box:
         return NO_BOX
     centre, half = np.array([x + width / 2, y + height / 2]), np.array([width, height]) / 2 / _SURELY
     return np.asarray(np.concatenate([centre - half, centre + half]) / len(marks))
+
+
+def core_label(image: Image, marks: Image, sequence: str, omits_swelling: bool) -> float:
+    """1 if the marks are of a core that takes up contrast agent, 0 if nothing in them does, and NaN if unclear."""
+    if sequence == "t1":
+        return 0
+    surely, possibly = marks[::2, ::2, 0] > 0.5, marks[::2, ::2, 1] > 0.5
+    inside = image[::2, ::2][surely if surely.any() else possibly]
+    if sequence != "t1c" or not inside.size or possibly.all():
+        return math.nan
+    share = (inside > _ENHANCING * tissue_level(image)).mean()
+    if omits_swelling and surely.any():
+        return 1 if share > _CORE_SHARE else math.nan
+    return 0 if share < _VESSELS_SHARE else math.nan

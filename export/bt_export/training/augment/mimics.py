@@ -8,6 +8,7 @@ from bt_export.training.augment.effects import Image, smooth_noise
 
 _FLUID = {"t1": 0.3, "t1c": 0.3, "flair": 0.2, "t2": 2.1}  # its brightness, in that of the brain
 _PLAQUE = {"t1": 0.7, "t1c": 0.75, "flair": 1.65, "t2": 1.7}
+_BANDS_SHARE = 0.5
 _HEAD_LEVEL = 0.1
 _COARSE = 4  # shapes are worked out on a grid this many times coarser
 
@@ -35,20 +36,42 @@ def strip_skull(rng: Generator, image: Image) -> tuple[Image, Image] | None:
 
 
 def add_plaques(rng: Generator, image: Image, sequence: str) -> Image:
-    """Small ovals deep in the brain, as in multiple sclerosis and small-vessel disease."""
-    side, depth = len(image), depth_in_head(image)
+    """Spots deep in the brain and bands along the ventricles, as in multiple sclerosis and small-vessel disease."""
+    depth = depth_in_head(image)
     level = _brain_level(image, depth)
-    places = np.argwhere(((depth > 0.17) & (np.abs(image - level) < 0.25 * level))[::2, ::2]) * 2
-    if not len(places):
-        return image
-    plaques = np.zeros(image.shape, np.uint8)
-    for y, x in places[rng.integers(len(places), size=rng.integers(2, 16))].tolist():
-        length = side * (0.012 + 0.058 * rng.random() ** 2)
-        oval = (x, y), (length, length * rng.uniform(0.45, 0.9)), rng.normal(0, 35)
-        cv2.ellipse(plaques, oval, (int(rng.integers(140, 256)),), -1)
-    weight = cv2.GaussianBlur(plaques / np.float32(255), (0, 0), rng.uniform(0.6, 1.4))
-    wanted = min(level * _PLAQUE[sequence] * rng.uniform(0.9, 1.15), 1)
-    return np.asarray(image + weight * (wanted - image), np.float32)
+    is_white_matter = (depth > 0.15) & (np.abs(image - level) < 0.3 * level)
+    weight = _spots(rng, is_white_matter)
+    if rng.random() < _BANDS_SHARE:
+        is_fluid = np.abs(image - min(level * _FLUID[sequence], 1)) < 0.3 * level
+        weight = np.maximum(weight, _bands(rng, is_fluid & (depth > 0.25)))
+    in_tissue = cv2.blur(((depth > 0.12) & (image > 0.6 * level)).astype(np.float32), (3, 3))
+    weight = cv2.GaussianBlur(weight, (0, 0), rng.uniform(0.5, 1.3)) * in_tissue
+    texture = 1 + 0.15 * smooth_noise(rng, len(image), 40)
+    change = level * (_PLAQUE[sequence] - 1) * rng.uniform(0.7, 1.6)
+    return np.asarray(np.clip(image + weight * texture * change, 0, np.maximum(image, min(2.3 * level, 1))), np.float32)
+
+
+def _spots(rng: Generator, is_allowed: Image) -> Image:
+    """Ragged ovals, of which some run together."""
+    side, places = len(is_allowed), np.argwhere(is_allowed[::2, ::2]) * 2
+    spots = np.zeros(is_allowed.shape, np.uint8)
+    for y, x in places[rng.integers(len(places), size=rng.geometric(0.15))].tolist() if len(places) else ():
+        length = side * (0.012 + 0.07 * rng.random() ** 1.6)
+        oval = (x, y), (length, length * rng.uniform(0.45, 0.95)), rng.normal(0, 45)
+        cv2.ellipse(spots, oval, (int(rng.integers(150, 256)),), -1)
+    shifts = cv2.merge([smooth_noise(rng, side, 32) for _ in range(2)]) * rng.uniform(0.3, 1.5)
+    return cv2.remap(spots / np.float32(255), shifts, None, cv2.INTER_LINEAR | cv2.WARP_RELATIVE_MAP)
+
+
+def _bands(rng: Generator, is_ventricle: Image) -> Image:
+    """Of uneven width, and alike in both hemispheres."""
+    side = len(is_ventricle)
+    ventricles = cv2.morphologyEx(is_ventricle.view(np.uint8), cv2.MORPH_OPEN, np.ones((4, 4), np.uint8))
+    distance = cv2.distanceTransform(1 - ventricles, cv2.DIST_L2, 3).clip(max=side) / side
+    waves = smooth_noise(rng, side, 12)
+    width = rng.uniform(0.008, 0.04) * (0.7 + 0.5 * (waves + waves[:, ::-1]) + 0.45 * smooth_noise(rng, side, 24))
+    width[:, round(0.46 * side) : round(0.54 * side)] = 0  # the corpus callosum is mostly spared
+    return np.asarray(np.clip((width - distance) / rng.uniform(0.005, 0.02), 0, 1) * (1 - ventricles), np.float32)
 
 
 def add_old_stroke(rng: Generator, image: Image, sequence: str) -> Image:

@@ -40,6 +40,31 @@ def coarse_scan(rng: Generator, scan: Image, size: int) -> Image:
     return fitted[0] / np.float32(255) if fitted else outlier(rng, scan, size)
 
 
+def limb(rng: Generator, scan: Image, size: int) -> Image:
+    """A cut across an arm or a leg: muscles in a ring of fat, one or two bones, and perhaps a mass."""
+    y, x = np.indices((_SIDE, _SIDE), np.float32) / _SIDE - 0.5
+
+    def disc(centre: Image, radius: float) -> Image:
+        distance = np.hypot((x - centre[0]) * rng.uniform(0.85, 1.2), y - centre[1]) / radius
+        return np.asarray(np.clip((1 - distance + 0.07 * smooth_noise(rng, _SIDE, 5)) * radius * _SIDE / 2, 0, 1))
+
+    fat, muscle = rng.uniform(0.1, 1), rng.uniform(0.15, 0.5)
+    septa = np.exp(-((smooth_noise(rng, _SIDE, int(rng.integers(5, 12))) * rng.uniform(6, 20)) ** 2))
+    layers = [(disc(rng.normal(0, 0.02, 2), rng.uniform(0.27, 0.39)), muscle + (fat - muscle) * septa * rng.random())]
+    if rng.random() < 0.6:
+        mass = rng.uniform(0.2, 1) * (1 + 0.2 * smooth_noise(rng, _SIDE, 20))
+        layers.append((disc(rng.normal(0, 0.12, 2), rng.uniform(0.06, 0.22)), mass))
+    for centre in rng.normal(0, 0.1, (rng.integers(1, 3), 2)):
+        radius = rng.uniform(0.04, 0.1)
+        layers += [(disc(centre, radius), 0.03), (disc(centre, radius * rng.uniform(0.5, 0.85)), fat)]
+    image = np.full_like(x, fat)
+    for share, grey in layers:
+        image = image + share * (grey - image)
+    image = image * disc(np.zeros(2), 0.42) * (1 + 0.08 * smooth_noise(rng, _SIDE, 60))
+    fitted = fit(image.astype(np.float32), size)
+    return fitted[0] / np.float32(255) if fitted else outlier(rng, scan, size)
+
+
 def _noise(rng: Generator, _scan: Image) -> Image:
     return _stretched(smooth_noise(rng, _SIDE, _SIDE if rng.random() < 0.5 else int(rng.integers(8, _SIDE))))
 
