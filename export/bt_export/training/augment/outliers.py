@@ -50,7 +50,8 @@ def limb(rng: Generator, scan: Image, size: int) -> Image:
 
     fat, muscle = rng.uniform(0.1, 1), rng.uniform(0.15, 0.5)
     septa = np.exp(-((smooth_noise(rng, _SIDE, int(rng.integers(5, 12))) * rng.uniform(6, 20)) ** 2))
-    layers = [(disc(rng.normal(0, 0.02, 2), rng.uniform(0.27, 0.39)), muscle + (fat - muscle) * septa * rng.random())]
+    muscles = disc(rng.normal(0, 0.02, 2), rng.uniform(0.27, 0.39))
+    layers: list[tuple[Image, Image | float]] = [(muscles, muscle + (fat - muscle) * septa * rng.random())]
     if rng.random() < 0.6:
         mass = rng.uniform(0.2, 1) * (1 + 0.2 * smooth_noise(rng, _SIDE, 20))
         layers.append((disc(rng.normal(0, 0.12, 2), rng.uniform(0.06, 0.22)), mass))
