@@ -26,6 +26,7 @@ from bt_runtime import Classifier, ReasonCode
 from bt_runtime.decision import coverage, lesions, runs
 from bt_runtime.fit import fit
 from bt_runtime.model import SeriesRule, SeriesThresholds, load_model, metadata_for
+from bt_runtime.model.earlier import unforgotten
 from bt_runtime.phantom import head_volume
 from bt_runtime.preprocess import prepare, window
 from bt_runtime.scans import RAS_TO_LPS, placed_volume
@@ -394,3 +395,29 @@ def test_the_strongest_run_is_the_runtimes(rule):
         given = rng.random(count).round(1), rng.choice([1, 1, 1, 2, 5], count).cumsum() * step_mm, np.array(step_mm)
         found, expected = run(dict(zip(inputs, given, strict=True))), runs.strongest_run(*given[:2], step_mm, rule)
         assert (found["strength"], found["members"].tolist()) == (expected.strength, expected.members.tolist())
+
+
+def test_an_adapted_model_falls_back_on_the_runtimes_earlier_outline(classifier):
+    info, maps = classifier.info, {"tumour_map": ["parts", 40, 40], "earlier_tumour_map": ["parts", 2, 40, 40]}
+
+    def graph(given):
+        seen = Seen({name: given[name] for name in (*maps, "probabilities")}, given["is_judged"])
+        return main_lesion(info, slabs_of(given), seen, given["is_judged"].argmax())._asdict()
+
+    inputs = {name: (np.float32, shape) for name, shape in maps.items()}
+    inputs |= {"probabilities": (np.float32, ["parts", 4]), "is_judged": (bool, ["parts"])}
+    outputs = {name: (np.float64, [3] if name == "lesion_centre_mm" else []) for name in MainLesion._fields}
+    measured = runner(traced(graph, whole.INPUTS | inputs, outputs))
+    prepared = prepare(placed_volume(*phantom()), info)
+    is_judged = np.ones(len(prepared.parts), bool)
+    for starts, wanted in (((5, 7, 9), 2), ((5, 7, 25), 1), ((5, 25, 26), 0), ((5, 25, 6), 2)):
+        rounds = np.zeros((len(is_judged), 3, 40, 40), np.float32)
+        for number, start in enumerate(starts):
+            rounds[5:9, number, 15:23, start : start + 8] = 0.9
+        given = {"tumour_map": rounds[:, 2], "earlier_tumour_map": rounds[:, :2]}
+        chosen = unforgotten(given, info.mask_level)["tumour_map"]
+        assert np.array_equal(chosen, rounds[:, wanted])
+        steadied = lesions.blended(chosen, is_judged, prepared.slabs.step_mm)
+        outline = lesions.outline_of(steadied, None, info.mask_level, prepared.slabs.crop)
+        given |= {"probabilities": np.zeros((len(rounds), 4), np.float32), "is_judged": is_judged}
+        assert_same_lesion(measured(inputs_for(*phantom()) | given), lesions.measure(outline, prepared))

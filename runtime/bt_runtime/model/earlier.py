@@ -5,7 +5,7 @@ from numpy.typing import NDArray
 
 from bt_runtime.model.info import CORE_MAP, EARLIER, TUMOUR_MAP
 
-_LEAST_KEPT_SHARE = 0.1  # of the earlier outline. A core in wide swelling mostly keeps more
+LEAST_KEPT_SHARE = 0.1  # of the earlier outline. A core in wide swelling mostly keeps more
 
 
 def unforgotten(outputs: dict[str, NDArray[np.float32]], level: float) -> dict[str, NDArray[np.float32]]:
@@ -16,6 +16,6 @@ def unforgotten(outputs: dict[str, NDArray[np.float32]], level: float) -> dict[s
             chosen[name], *later = (*outputs[EARLIER[name]].swapaxes(0, 1), outputs[name])
             for maps in later:
                 within = maps[chosen[name] >= level]
-                if np.count_nonzero(within >= level) >= _LEAST_KEPT_SHARE * within.size:
+                if np.count_nonzero(within >= level) >= LEAST_KEPT_SHARE * within.size:
                     chosen[name] = maps
     return chosen

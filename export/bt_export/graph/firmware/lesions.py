@@ -24,9 +24,10 @@ from bt_export.graph.firmware.arrays import (
 )
 from bt_export.graph.firmware.components import Strokes, strokes_of
 from bt_export.graph.firmware.slabs import Slabs
-from bt_export.graph.firmware.tracing import Tensor, branch, loop, operator, tensor, vector
+from bt_export.graph.firmware.tracing import Tensor, branch, folded, loop, operator, tensor, vector
 from bt_runtime.decision import lesions as host
-from bt_runtime.model import CORE_MAP, TUMOUR_MAP, ModelInfo
+from bt_runtime.model import CORE_MAP, EARLIER, TUMOUR_MAP, ModelInfo
+from bt_runtime.model.earlier import LEAST_KEPT_SHARE
 
 _POINTS_AT_ONCE = 128  # bounds the memory that the search for the longest distance takes
 
@@ -59,14 +60,27 @@ def main_lesion(info: ModelInfo, slabs: Slabs, seen: Seen, sequence: Tensor) -> 
 def _outline(info: ModelInfo, slabs: Slabs, seen: Seen, sequence: Tensor) -> tuple[Tensor, Tensor]:
     """The maps, and the level that the tumour reaches in them."""
     is_judged = seen.is_judged(info)
-    maps = _blended(seen.outputs[TUMOUR_MAP], is_judged, slabs.step_mm)
+    maps = _blended(_unforgotten(seen, TUMOUR_MAP, info.mask_level), is_judged, slabs.step_mm)
     peak = maps.max().astype(np.float64)
     level = where(peak > host.CLEAR_PEAK * info.mask_level, info.mask_level, maximum(peak / 2, 1e-6))
     if CORE_MAP in seen.outputs and host.CONTRAST_SEQUENCE in info.sequences:
-        cores = _blended(seen.outputs[CORE_MAP], is_judged, slabs.step_mm)
+        cores = _blended(_unforgotten(seen, CORE_MAP, info.mask_level), is_judged, slabs.step_mm)
         is_core = sequence.equals(info.sequences.index(host.CONTRAST_SEQUENCE)) & (cores.max() >= host.SURE_CORE)
         maps, level = where(is_core, cores, maps), where(is_core, info.mask_level, level)
     return maps, level.astype(np.float32)
+
+
+def _unforgotten(seen: Seen, name: str, level: float) -> Tensor:
+    if EARLIER[name] not in seen.outputs:
+        return seen.outputs[name]
+    rounds = concatenate(seen.outputs[EARLIER[name]], seen.outputs[name][:, None], axis=1)
+
+    def after(number: Tensor, chosen: Tensor) -> list[Tensor]:
+        later, within = rounds[:, number + 1], chosen >= level
+        kept, whole_count = ((within & (later >= level)).sum(), within.sum())
+        return [where(kept.astype(np.float64) >= LEAST_KEPT_SHARE * whole_count.astype(np.float64), later, chosen)]
+
+    return folded(rounds.shape[1] - 1, after, [rounds[:, 0]])[0]
 
 
 def _blended(maps: Tensor, is_judged: Tensor, step_mm: Tensor) -> Tensor:
