@@ -81,7 +81,10 @@ def test_marks_follow_moves_and_pastes(seed):
     donor, host = donor / np.float32(255), toy("notumor", seed)[0] / np.float32(255)
     settings = Augmentation(rotation_degrees=40, zoom=0.3, mirror=True)
     marks = box_marks(np.array(box), 96)
-    moved, pasted = effects.move(rng, donor, marks, 64, settings), lesions.paste(rng, host, donor, marks, False)
+    moved, pasted = (
+        effects.move(rng, donor, marks, 64, settings),
+        lesions.paste(rng, host, donor, marks, False, False, 0.07),
+    )
     for image, its_marks in (moved, pasted, effects.bend(rng, donor, marks)):
         where = box_of(its_marks)
         x, y = ((where[:2] + where[2:]) / 2 * len(image)).astype(int)
