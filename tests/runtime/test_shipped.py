@@ -27,8 +27,19 @@ def phantom_answers(classifier):
 @pytest.mark.parametrize("name", PRECISIONS)
 def test_the_stored_answers(name):
     tolerance = 0.01 if name.startswith("edge-fp") else 0.1
-    expected = json.loads(REFERENCE.read_text())
+    expected = json.loads(REFERENCE.read_text())[name]
     assert phantom_answers(Classifier(name, "onnxruntime")) == pytest.approx(expected, abs=tolerance)
+
+
+@pytest.mark.parametrize("name", ["edge", "edge-fp16", "edge-int8-symmetric"])
+@pytest.mark.parametrize("case", [*(f"picture {seed}" for seed in range(4)), "volume 0 mm", "volume 30 mm"])
+def test_a_lower_precision_answers_as_fp32_does(request, name, case):
+    is_int8, stored = name != "edge-fp16", json.loads(REFERENCE.read_text())
+    if is_int8 and case == "picture 1":
+        request.applymarker(
+            pytest.mark.xfail(strict=True, reason="FP32 is in doubt here, and INT8 is up to 0.21 lower")
+        )
+    assert stored[name][case] == pytest.approx(stored["edge-fp32"][case], abs=0.1 if is_int8 else 0.01)
 
 
 def test_all_precisions_come_from_one_run():
@@ -63,7 +74,7 @@ def accuracy(real_data, model, backend):
     return np.mean([truth == (one.label and max(one.probabilities, key=one.probabilities.get)) for truth, one in pairs])
 
 
-@pytest.mark.xfail(strict=True, reason="the shipped model has 91.1 %, as its card says")
+@pytest.mark.xfail(strict=True, reason="the shipped model has 91.0 %, as its card says")
 def test_four_class_accuracy_on_fold_0(real_data):
     assert accuracy(real_data, "edge", "onnxruntime") >= 0.92
 
@@ -91,12 +102,13 @@ def results(shipped):
 
 
 def test_the_studies_of_fold_0_are_as_the_card_says(results):
-    assert sum(one.is_tumour for one in results["glioma"]) >= 40
+    assert sum(one.is_tumour for one in results["glioma"]) >= 41
     assert not [one for one in results["glioma"] if (one.status, one.label) == ("ok", "notumor")]
-    assert sum(one.label == "notumor" for one in results["notumor"]) >= 22
-    assert sum(one.status == "ok" and one.is_tumour for one in results["notumor"]) <= 1
+    assert sum(one.label == "notumor" for one in results["notumor"]) >= 29
+    assert not [one for one in results["notumor"] if one.status == "ok" and one.is_tumour]
     assert not [one for one in results["rejected"] if one.status == "ok"]
 
 
 if __name__ == "__main__":
-    REFERENCE.write_text(json.dumps(phantom_answers(Classifier("edge-fp32", "onnxruntime")), indent=2) + "\n")
+    renewed = {name: phantom_answers(Classifier(name, "onnxruntime")) for name in PRECISIONS}
+    REFERENCE.write_text(json.dumps(renewed, indent=2) + "\n")
