@@ -6,7 +6,7 @@ FULL := .venv
 
 demo: $(LEAN)/installed
 	@$(LEAN)/bin/python -m bt_bench.samples demo
-	@echo "Two generated head phantoms, which are not scans of anyone:"
+	@echo "Two generated heads and two pictures, which are not scans of anyone:"
 	@$(LEAN)/bin/bt predict demo
 	@echo
 	@$(LEAN)/bin/bt-bench --batch-sizes 1,8 --seconds 0.5

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from bt_bench.samples import write_phantoms
+from bt_bench.samples import write_demo
 from tests.helpers import ROOT, run
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *ROOT.glob("models/*/*.md"), *ROOT.glob("devices/*.md")]
@@ -18,7 +18,7 @@ EXAMPLES = {
 
 @pytest.mark.parametrize("name", EXAMPLES)
 def test_python_examples_run(name, tmp_path):
-    write_phantoms(tmp_path / "demo", 2)
+    write_demo(tmp_path / "demo")
     done = subprocess.run([sys.executable, "-c", EXAMPLES[name]], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert "error" not in done.stdout
@@ -31,7 +31,7 @@ def test_links_lead_somewhere(page):
 
 
 def test_the_readmes_commands_run(tmp_path):
-    write_phantoms(tmp_path / "demo", 2)
+    write_demo(tmp_path / "demo")
     lines = re.findall(r"^bt\b.*", (ROOT / "README.md").read_text(), re.MULTILINE)
     assert len(lines) > 2
     for line in lines:
