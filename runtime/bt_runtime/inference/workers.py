@@ -20,8 +20,10 @@ from bt_runtime.inference.outcome import KeepMask
 from bt_runtime.model import Model, SeriesHead
 from bt_runtime.scans import Series, Spread
 from bt_runtime.support import ordered_map
+from bt_runtime.support.threads import wait_for_native_threads
 
 _BATCHES_A_CHUNK = 4  # what a thread takes at a time: each hand-over costs the others the interpreter lock
+_MOST_SETTLING_S = 1.0
 _ALIVE: "weakref.WeakSet[Workers]" = weakref.WeakSet()
 _inherited_openvino = False
 
@@ -72,6 +74,12 @@ class Workers:
         self._pool.shutdown()
 
 
+def _let_openvino_settle() -> None:
+    """Its threads spin for a while after a call. A lock that one held at the fork would stay locked in the child."""
+    if any(workers.backend == "openvino" for workers in _ALIVE):
+        wait_for_native_threads(_MOST_SETTLING_S)
+
+
 def _abandon_engines() -> None:
     """Freeing a parent's engine would wait for threads that the child doesn't have, so it never is, even at exit."""
     global _inherited_openvino
@@ -85,4 +93,4 @@ def _never_free(held: object) -> None:
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_abandon_engines)
+    os.register_at_fork(before=_let_openvino_settle, after_in_child=_abandon_engines)

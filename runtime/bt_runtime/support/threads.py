@@ -2,9 +2,12 @@
 
 import math
 import os
+import threading
+import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
+from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
@@ -56,3 +59,19 @@ def ordered_map(submit: Callable[[A], "Future[B]"], items: Iterable[A], ahead: i
     finally:
         for future in running:
             future.cancel()
+
+
+def wait_for_native_threads(most_s: float) -> None:
+    """Until every thread that a library started is asleep. Only Linux says so; elsewhere it returns at once."""
+    deadline = time.monotonic() + most_s
+    while _has_running_native_thread() and time.monotonic() < deadline:
+        time.sleep(0.001)
+
+
+def _has_running_native_thread() -> bool:
+    ours = {str(thread.native_id) for thread in threading.enumerate()}
+    for task in Path("/proc/self/task").glob("*"):
+        with suppress(OSError):  # it has just ended
+            if task.name not in ours and (task / "stat").read_bytes().rpartition(b")")[2].split()[0] == b"R":
+                return True
+    return False
