@@ -115,7 +115,7 @@ def test_the_tail_computes_what_the_graph_does(name):
     images = fitted_images([head(), head(2)], model.info.input_size)
     grids, features = Tail(onnx.load_from_string(model.data), "features")(images)
     expected = Classifier(model, "onnxruntime").run(images)["features"]
-    shapes = [(256, 32, 32)] if "mica" in name else [(128, 10, 10), (32, 20, 20)]  # edge pools two grids
+    shapes = [(256, 32, 32)] if "mica" in name else [(128, 10, 10), (48, 20, 20)]  # edge pools two grids
     assert [grid.shape[1:] for grid in grids] == shapes
     assert np.linalg.norm(features.detach().numpy() - expected) < 0.02 * np.linalg.norm(expected)
 

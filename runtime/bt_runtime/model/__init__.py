@@ -1,6 +1,7 @@
 """What a model file holds, and how it is read."""
 
 from bt_runtime.model import firmware
+from bt_runtime.model.earlier import LEAST_KEPT_SHARE
 from bt_runtime.model.info import (
     BRAIN_SCORE,
     CORE_MAP,
@@ -41,6 +42,7 @@ __all__ = [
     "FORMAT_VERSION",
     "INFO_KEY",
     "INPUT",
+    "LEAST_KEPT_SHARE",
     "OUTPUTS",
     "PROBABILITIES",
     "SEQUENCE_PROBABILITIES",

@@ -26,8 +26,7 @@ from bt_export.graph.firmware.components import Strokes, strokes_of
 from bt_export.graph.firmware.slabs import Slabs
 from bt_export.graph.firmware.tracing import Tensor, branch, folded, loop, operator, tensor, vector
 from bt_runtime.decision import lesions as host
-from bt_runtime.model import CORE_MAP, EARLIER, TUMOUR_MAP, ModelInfo
-from bt_runtime.model.earlier import LEAST_KEPT_SHARE
+from bt_runtime.model import CORE_MAP, EARLIER, LEAST_KEPT_SHARE, TUMOUR_MAP, ModelInfo
 
 _POINTS_AT_ONCE = 128  # bounds the memory that the search for the longest distance takes
 
