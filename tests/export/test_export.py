@@ -15,7 +15,7 @@ from bt_export.heads.fitting import softmax_head, usable_heads
 from bt_export.heads.lowering import Head, lower
 from bt_export.quantise import gate, precision
 from bt_export.quantise.equalise import equalised
-from bt_export.quantise.rewrites import with_packed_stem
+from bt_export.quantise.rewrites import with_gathered_doubling, with_packed_stem
 from bt_export.recipes.tables import Abstaining
 from bt_runtime import Classifier
 from bt_runtime.fit import fit
@@ -114,7 +114,8 @@ def edge():
 
 def test_rewrites_for_int8_change_nothing_in_float(edge):
     graph, images = edge
-    for rewritten in (with_packed_stem(graph, precision.convolutions(graph)[0]), equalised(graph, images[:2])):
+    packed = with_packed_stem(graph, precision.convolutions(graph)[0])
+    for rewritten in (packed, with_gathered_doubling(graph), equalised(graph, images[:2])):
         assert rewritten.graph.initializer != graph.graph.initializer
         assert run_exactly(rewritten, images)["features"] == pytest.approx(
             run_exactly(graph, images)["features"], abs=1e-3

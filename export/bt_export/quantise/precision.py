@@ -12,12 +12,13 @@ import numpy as np
 import onnx
 import onnx_ir
 from numpy.typing import NDArray
+from onnx_ir.passes.common import RemoveUnusedNodesPass
 from onnxruntime import quantization
 from onnxruntime.transformers.float16 import convert_float_to_float16
 
 from bt_export.graph.compose import STEP
 from bt_export.quantise.equalise import equalised, with_rounded_weights
-from bt_export.quantise.rewrites import with_global_pools, with_packed_stem
+from bt_export.quantise.rewrites import with_gathered_doubling, with_global_pools, with_packed_stem
 from bt_runtime.model import INPUT
 
 PRECISIONS = ("fp32", "fp16", "int8", "int8-symmetric")
@@ -49,12 +50,15 @@ def convert(
         return _without_round_trips(half)
     symmetric = precision == "int8-symmetric"
     body = with_global_pools(body)
-    if not symmetric and convolutions(body)[0] not in in_float:
-        body = with_packed_stem(body, convolutions(body)[0])
+    layers, sample = set(convolutions(body)) - set(in_float), images[:_TUNING_IMAGES]
+    body = with_rounded_weights(equalised(body, sample), layers, sample)
+    if not symmetric:  # the symmetric form is for TensorRT, which has its own layouts
+        body = with_gathered_doubling(body)
+        if (stem := convolutions(body)[0]) in layers:
+            body = with_packed_stem(body, stem)
     with tempfile.TemporaryDirectory() as folder, _quietly():
         source, target = Path(folder, "float.onnx"), Path(folder, "int8.onnx")
-        layers, sample = set(convolutions(body)) - set(in_float), images[:_TUNING_IMAGES]
-        onnx.save(with_rounded_weights(equalised(body, sample), layers, sample), source)
+        onnx.save(body, source)
         quantization.quantize_static(
             source,
             target,
@@ -110,7 +114,7 @@ def _without_round_trips(model: onnx.ModelProto) -> onnx.ModelProto:
                 and narrowing.attributes["to"].value == onnx.TensorProto.FLOAT16
             ):
                 node.replace_input_with(0, narrowing.inputs[0])
-    onnx_ir.passes.common.RemoveUnusedNodesPass()(converted)
+    RemoveUnusedNodesPass()(converted)
     return onnx_ir.to_proto(converted)
 
 
