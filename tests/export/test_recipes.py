@@ -245,3 +245,17 @@ def test_unfit_weights_are_refused_before_the_data_is_read(tmp_path, capsys, opt
     arguments = ["train", "gamma-glcm", "--set=network.backbone=test_resnet", f"{option}{tmp_path / name}"]
     assert main([*arguments, "--data", str(tmp_path / "in"), "--output", str(tmp_path / "run")]) == 2
     assert said in capsys.readouterr().err
+
+
+def test_a_backbone_that_ends_at_a_layer_trains_only_what_leads_to_it():
+    recipe = load_recipe("gamma-glcm", SMALL, ["no-denoiser", "trained-tap"])
+    network, images = new_network(recipe, 3, None, False), torch.from_numpy(np.stack([head(1), head(2)])[:, ::4, ::4])
+    network(images).features.sum().backward()
+    reached = [name for name, values in network.backbone.named_parameters() if values.grad is not None]
+    assert reached[-1] == "blocks.3.1.se.conv_reduce.bias"
+    own = network.eval()(images).features.detach().numpy()
+    assert Body(network, recipe.features, False).infer(images.numpy())["features"][:, :20] == pytest.approx(own)
+    earlier = recipe.changed(settings=["features.tap=blocks.1.0.se.conv_reduce", "features.texture=false"])
+    assert Body(network, earlier.features, False).infer(images.numpy())["features"].shape == (2, 4)
+    with pytest.raises(RecipeError, match="runs no layer"):
+        Body(network, recipe.changed(["efficientnet-273"]).features, False).infer(images.numpy())

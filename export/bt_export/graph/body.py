@@ -1,6 +1,5 @@
 """The graph's part that comes from torch: from bytes to features, the brain score, the map and the sequence."""
 
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -16,6 +15,7 @@ from bt_export.errors import RecipeError
 from bt_export.graph.compose import blank_images, from_torch
 from bt_export.networks.base import Net, Outputs
 from bt_export.networks.layers import POOLINGS
+from bt_export.networks.taps import tapped
 from bt_export.recipes.tables import Features
 from bt_export.steps.texture import Glcm
 from bt_export.steps.views import VIEWS, Views
@@ -24,10 +24,6 @@ from bt_runtime.model import BRAIN_SCORE, CORE_MAP, FEATURES, SEQUENCE_PROBABILI
 
 _BRAIN_FEATURES = 2048  # more than this are averaged in runs, for the brain score
 _BATCH = 2  # more would leave the cache
-
-
-class _Tapped(Exception):
-    """Ends the network's pass at the tap."""
 
 
 class Body(nn.Module):
@@ -101,22 +97,9 @@ class Body(nn.Module):
         return maps.unflatten(0, (-1, len(VIEWS)))[:, 0] if self.views else maps
 
     def _tap(self, levels: Tensor) -> Tensor:
-        taken = []
-
-        def stop(_layer: nn.Module, inputs: tuple[Tensor, ...], output: Tensor | None = None) -> None:
-            found = inputs[0] if output is None else output
-            taken.append(torch.cat(found, 1) if isinstance(found, list) else found.clone())
-            if not torch.compiler.is_exporting():  # the exporter can't be interrupted, and drops the rest itself
-                raise _Tapped
-
-        name = self.settings.tap.removesuffix(":input")
-        layer = dict(self.network.main_backbone().named_modules()).get(name, nn.Identity())
-        register = layer.register_forward_hook if name == self.settings.tap else layer.register_forward_pre_hook
-        with register(stop), suppress(_Tapped):
-            self.network.from_enhanced(levels)
-        if not taken:
-            raise RecipeError(f"the backbone runs no layer {name!r}; expected a name from its named_modules()")
-        values = taken[0][:, slice(*self.settings.channels)] if self.settings.channels else taken[0]
+        values = tapped(self.network.main_backbone(), self.settings.tap, lambda: self.network.from_enhanced(levels))
+        if self.settings.channels:
+            values = values[:, slice(*self.settings.channels)]
         if not values.shape[1]:
             raise RecipeError(f"features.channels {list(self.settings.channels)} leaves none of the tap's channels")
         return POOLINGS[self.settings.pooling](values) if values.ndim == 4 else values.flatten(1)

@@ -178,7 +178,7 @@ def parameter_counts(body: Body) -> dict[str, int]:
     """Before batch norms are folded away. Nothing for a graph that is cut at a tap, which holds only some of them."""
     statistics = sum(values.numel() for name, values in body.network.named_buffers() if ".running_" in name)
     counts = {"parameters": sum(values.numel() for values in body.network.parameters()), "statistics": statistics}
-    return {} if body.settings.tap else counts
+    return {} if body.settings.tap or body.network.settings.ends_at else counts
 
 
 def _announce_size(heads: Sequence[str], rows: int, width: int, pca: int) -> None:

@@ -1,5 +1,6 @@
 """The papers' kind of network: one or two backbones, pooling, dense layers and a linear layer."""
 
+from functools import partial
 from itertools import pairwise
 
 import torch
@@ -10,6 +11,7 @@ from bt_export.errors import RecipeError
 from bt_export.networks.backbones import new_backbone
 from bt_export.networks.base import Net, Outputs
 from bt_export.networks.layers import ACTIVATIONS, POOLINGS, in_float
+from bt_export.networks.taps import tapped
 from bt_export.recipes.tables import Enhancement, Network
 from bt_export.steps.maps import WithMaps
 
@@ -50,18 +52,19 @@ class PlainNet(Net):
         return self.backbone  # type: ignore[no-any-return]
 
     def _pooled(self, grey: Tensor) -> Tensor:
-        streams = [(self.backbone, grey)]
+        streams = [(self.backbone, grey, self.settings.ends_at)]
         if self.maps_backbone:
             with in_float(grey):
-                streams.append((self.maps_backbone, self.maps(grey)))
+                streams.append((self.maps_backbone, self.maps(grey), ""))
         pooled = []
-        for backbone, values in streams:
+        for backbone, values, ends_at in streams:
             if self.scale != 1:
                 shape = [max(32, round(side * self.scale / 32) * 32) for side in self.settings.shape]
                 values = functional.interpolate(values, shape, mode="bilinear", antialias=True)
             if self.settings.normalise:
                 values = (values - _IMAGENET_MEAN) / _IMAGENET_DEVIATION
-            grid = backbone.forward_features(values)
+            forward = partial(backbone.forward_features, values)
+            grid = tapped(backbone, ends_at, forward) if ends_at else forward()
             if grid.ndim != 4:
                 raise RecipeError(f"the backbone ends in {grid.ndim} dimensions; expected a convolutional network")
             pooled.append(POOLINGS[self.settings.pooling](grid).float())

@@ -89,6 +89,7 @@ class Network(_Table):
     # The rest is for the plain kind.
     height: Annotated[int, Field(ge=32, le=1024, multiple_of=8)] | None = None
     normalise: bool = True
+    ends_at: str = ""  # a tap: the backbone is trained and run only as far as this layer
     pooling: Pooling = "mean"
     dense: Many[PositiveInt] = ()
     dense_batch_norm: bool = False
@@ -131,6 +132,7 @@ class Augmentation(_Table):
     remap: Share = 0
     mimics: Share = 0
     strip_skull: Share = 0
+    copies: NonNegativeInt = 0  # fixed ones for each slice, made before the split, in place of new ones in each epoch
 
 
 class Schedule(_Table):
@@ -203,6 +205,12 @@ class Recipe(_Table):
         pools = self.network.kind == "plain" and self.network.pooling != "flatten"
         if self.schedule.start_scale < 1 and not (pools or self.network.kind == "mask"):
             raise ValueError("schedule.start_scale needs the mask kind, or a plain network that pools")
+        return self
+
+    @model_validator(mode="after")
+    def _can_copy(self) -> "Recipe":
+        if self.augmentation.copies and self.network.kind != "plain":
+            raise ValueError("augmentation.copies needs network.kind = 'plain', as a copy has no box or mask")
         return self
 
     @property
