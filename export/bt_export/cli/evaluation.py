@@ -110,6 +110,8 @@ def _compare(options: Namespace, variants: Sequence[str], every_fold: bool) -> N
             size = f"{row['size_bytes'] / 1e6:.1f}"
             table.append([name, percent(row["accuracy"]), by_fold, f"{100 * row['macro_f1']:.1f}", *against, size])
     print(aligned(table), end="")
+    if found["leaking"]:
+        print("LEAKING: the folds are by image, so copies of the scored images were trained on; these figures flatter")
     for name, row in found["variants"].items():
         if "error" in row:
             print(printable(f"{name} could not run: {row['error']}"))

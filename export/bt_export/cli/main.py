@@ -40,8 +40,6 @@ def _add_training(commands: Any) -> None:
     train.add_argument("--validation-site", nargs="+", action="extend", default=[], metavar="SITE", help=unseen)
     train.add_argument("--teacher", type=Path, metavar="RUN", help="a finished run of a larger network, to distil")
     train.add_argument("--start-from", metavar="WEIGHTS", help="`edge`, or a file from `export --weights`")
-    leaks = "`publisher` ignores groups, as the papers do; it leaks, and is only for comparing with them"
-    train.add_argument("--split", choices=("groups", "publisher"), default="groups", help=leaks)
 
     export = add("export", "Fuse a finished run into one file.", "runs/mine --precision int8 --output mine.onnx")
     export.add_argument("source", metavar="RUN", help="the folder that train wrote; with --untrained, a recipe")
@@ -150,6 +148,8 @@ def _add_plan(parser: argparse.ArgumentParser) -> None:
     _add_data(parser)
     _add_changes(parser)
     parser.add_argument("--epochs", type=positive, metavar="N", help="short for --set schedule.epochs=N")
+    leaks = "`publisher` ignores groups, as the papers do; it leaks, and is only for comparing with them"
+    parser.add_argument("--split", choices=("groups", "publisher"), default="groups", help=leaks)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--device", choices=("auto", "cpu", "cuda"), default="auto")
 

@@ -33,7 +33,8 @@ def plan_from(options: Namespace, **others: Any) -> "Plan":
     if options.seed < 0:
         raise BtError(f"the seed is {options.seed}; expected 0 or more")
     recipe = load_recipe(options.recipe, _settings(options), options.option)
-    return Plan(recipe=recipe, data=tuple(path.absolute() for path in options.data), seed=options.seed, **others)
+    data = tuple(path.absolute() for path in options.data)
+    return Plan(recipe=recipe, data=data, split=options.split, seed=options.seed, **others)
 
 
 def _settings(options: Namespace) -> list[str]:
@@ -47,7 +48,7 @@ def train(options: Namespace) -> None:
 
     teacher = options.teacher and options.teacher.absolute()
     validation = {"validation_fold": options.validation_fold, "validation_sites": tuple(options.validation_site)}
-    plan = plan_from(options, teacher=teacher, start_from=options.start_from, split=options.split, **validation)
+    plan = plan_from(options, teacher=teacher, start_from=options.start_from, **validation)
     folder = options.output or Path("runs", plan.recipe.name)
     if options.recipe in built_in() and (earlier := Run.earlier_recipe(folder, options.recipe)):
         log.info("%s holds a run of an earlier release, which keeps that release's recipe", folder)

@@ -61,12 +61,19 @@ def as_published(slices: Slices) -> Slices:
     """The publisher's test set, and every image a group of its own, as the papers have it. This leaks."""
     if not (slices.published == "test").any():
         raise DataError("the publisher's split needs a `Testing` folder, or a `split` column with `test` in it")
-    return replace(slices, groups=slices.sources, folds=np.where(slices.published == "test", TEST_FOLD, NO_FOLD))
+    return replace(by_image(slices), folds=np.where(slices.published == "test", TEST_FOLD, NO_FOLD))
 
 
-def hold_out(slices: Slices, classes: tuple[str, ...], count: int, index: int, seed: int) -> tuple[Slices, Slices]:
+def by_image(slices: Slices) -> Slices:
+    """Every image a group of its own. This leaks."""
+    return replace(slices, groups=slices.sources)
+
+
+def hold_out(
+    slices: Slices, classes: tuple[str, ...], count: int, index: int, seed: int, keep_copies: bool = False
+) -> tuple[Slices, Slices]:
     """For cross-validation: all but one of `count` parts of the groups outside the test fold, and that part."""
-    slices, usable = _outside_test(slices)
+    slices, usable = _outside_test(slices, keep_copies)
     slices = slices[usable]
     for name, rows in zip(classes, (slices.allowed & (slices.allowed.sum(1, keepdims=True) == 1)).T, strict=True):
         if (groups := len(set(slices.groups[rows]))) < count:
@@ -74,7 +81,7 @@ def hold_out(slices: Slices, classes: tuple[str, ...], count: int, index: int, s
     kinds = np.unique(np.column_stack([slices.allowed, slices.from_volume]), axis=0, return_inverse=True)[1]
     folds = StratifiedGroupKFold(count, shuffle=True, random_state=seed).split(kinds, kinds, slices.groups.astype(str))
     held = np.isin(np.arange(len(slices)), list(folds)[index][1])
-    return slices[_apart_from(slices, ~held, held, "held-out")], slices[held]
+    return slices[_apart_from(slices, ~held, held, "held-out", keep_copies)], slices[held]
 
 
 def _outside_test(slices: Slices, keep_copies: bool = False) -> tuple[Slices, Rows]:

@@ -1,4 +1,4 @@
-"""Cross-validate a recipe, and variants of it, by group. The test fold takes no part."""
+"""Cross-validate a recipe, and variants of it, by group unless its plan says otherwise. The test fold takes no part."""
 
 import json
 import logging
@@ -53,6 +53,7 @@ def compare(
             rows[name] = {"error": str(error)}
     scored = {name: row["by_fold"] for name, row in rows.items() if "by_fold" in row}
     report = {"folds": folds, "variants": rows, "friedman": friedman(list(scored), np.array(list(scored.values())).T)}
+    report["leaking"] = plan.split == "publisher"
     with atomic_write(folder / "results.json", "w") as stream:
         json.dump(report, stream, indent=1)
     return report

@@ -1,6 +1,8 @@
 """Backbones by name: those in the table here, and all of timm's. Each has `forward_features`."""
 
 from collections.abc import Callable
+from functools import partial
+from itertools import pairwise
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -30,17 +32,18 @@ class _Stack(nn.Module):
         return self.features(values)
 
 
-def _vbm(settings: Network) -> nn.Module:
+def _vbm(settings: Network, widths: tuple[int, ...], kernel: int, pool: int) -> nn.Module:
     layers: list[nn.Module] = []
-    for inputs, outputs in ((1, 8), (8, 16), (16, 32)):
-        layers += [nn.Conv2d(inputs, outputs, 3, padding=1), nn.BatchNorm2d(outputs)]
-        layers += [ACTIVATIONS[settings.activation](outputs), nn.MaxPool2d(2)]
+    for inputs, outputs in pairwise((1, *widths)):
+        layers += [nn.Conv2d(inputs, outputs, kernel, padding=kernel // 2), nn.BatchNorm2d(outputs)]
+        layers += [ACTIVATIONS[settings.activation](outputs), nn.MaxPool2d(pool)]
     return _Stack(nn.Sequential(*layers[:-1]))
 
 
 _OURS: dict[str, Callable[[Network], nn.Module]] = {
     "mica": lambda settings: Mica(settings.without),
-    "vbm": _vbm,
+    "vbm": partial(_vbm, widths=(8, 16, 32), kernel=3, pool=2),
+    "vbm_wide": partial(_vbm, widths=(8, 32, 128), kernel=5, pool=4),
     "nasnet_mobile": lambda _: NasNetMobile(),
     "squeezenet1_1": lambda _: _Stack(torchvision.models.squeezenet1_1().features),
 }
