@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from torch import Tensor, nn
+from torch.nn import functional
 
 from bt_export.networks.dncnn import load_denoiser
 from bt_export.networks.layers import in_float
@@ -62,6 +63,10 @@ class Net(nn.Module):
     def linear_head(self) -> tuple[Tensor, Tensor]:
         """Weights and bias that turn features into class logits."""
         raise NotImplementedError
+
+    def logits(self, outputs: Outputs) -> Tensor:
+        """Of the classes, by the network's own last layer."""
+        return functional.linear(outputs.features, *self.linear_head())
 
     def tumour_map(self, outputs: Outputs) -> Tensor:
         """Of a network that gives `lesions`: where it sees one, from 0 to 1."""

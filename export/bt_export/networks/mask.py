@@ -45,7 +45,7 @@ class MaskNet(LesionNet):
 
     def from_enhanced(self, levels: Tensor) -> Outputs:
         """The features are those under the mask, the evidence of a lesion, and what normalises its kinds."""
-        detail, fine, coarse = self.trunk.backbone(levels * (1 / GREY_UNIT))
+        detail, fine, coarse = self._stages(levels * (1 / GREY_UNIT))
         grid, context = self.trunk.merged(fine, coarse)
         grid = self.compare(grid + self.opposite(grid).flip(3))
         decoded = self.decode(self.detail(detail) + functional.interpolate(self.narrow(grid), scale_factor=2.0))
@@ -61,10 +61,22 @@ class MaskNet(LesionNet):
             whole = torch.cat([context.float().mean((2, 3)), cells.mean(1)], 1)
             return Outputs(features, Lesions(mask, self.brain(whole).squeeze(1), grid, self.sequence(whole), core))
 
+    def _stages(self, grey: Tensor) -> list[Tensor]:
+        """The backbone's features. It may see a magnified image, but they come on the grids of the true size."""
+        if self.settings.magnification == 1:
+            return list(self.trunk.backbone(grey))
+        side, coarsest = grey.shape[2], self.strides[-1]
+        stages = self.trunk.backbone(_resized(grey, round(side * self.settings.magnification / coarsest) * coarsest))
+        return [_resized(stage, side // stride) for stage, stride in zip(stages, self.strides, strict=True)]
+
     def tumour_map(self, outputs: Outputs) -> Tensor:
         """Each cell's probability of being lesion."""
         assert outputs.lesions
         return outputs.lesions.map_logits.sigmoid()
+
+
+def _resized(values: Tensor, side: int) -> Tensor:
+    return functional.interpolate(values, side, mode="bilinear")
 
 
 def _unfolded(logits: Tensor, side: int) -> Tensor:

@@ -86,6 +86,7 @@ class Network(_Table):
     drop_path: Share = 0.0
     frozen_share: Share = 0.0
     width: PositiveInt = 128
+    magnification: Annotated[float, Field(ge=1, le=4)] = 1  # of what the mask kind's backbone sees
     # The rest is for the plain kind.
     height: Annotated[int, Field(ge=32, le=1024, multiple_of=8)] | None = None
     normalise: bool = True
@@ -109,6 +110,8 @@ class Network(_Table):
         plain = fields[list(Network.model_fields).index("height") :]
         if self.kind != "plain" and (given := [key for key, field in plain if getattr(self, key) != field.default]):
             raise ValueError(f"{given[0]} needs kind = 'plain'")
+        if self.kind != "mask" and self.magnification != 1:
+            raise ValueError("magnification needs kind = 'mask'")
         if self.maps and not self.maps_backbone:
             raise ValueError("maps need a maps_backbone")
         if self.without and self.backbone != "mica":
@@ -122,6 +125,7 @@ class Augmentation(_Table):
     shear: NonNegativeFloat = 0
     mirror: bool = False
     flip: bool = False
+    quarter_turns: Share = 0
     blur: Share = 0
     intensity: Share = 0
     scanner_effects: Share = 0
@@ -137,6 +141,7 @@ class Augmentation(_Table):
 
 class Schedule(_Table):
     epochs: NonNegativeInt
+    passes: PositiveInt = 1  # over the data in each epoch: a GPU makes one in less time than a checkpoint takes
     batch_size: Annotated[int, Field(ge=2)] = 32
     optimiser: Literal["adamw", "adam", "adamax", "sgd", "rmsprop"] = "adamw"
     learning_rate: PositiveFloat = 1e-3

@@ -55,14 +55,14 @@ class Batches(Dataset[Batch]):
         self._slices, self._recipe, self._background, self._seed = slices, recipe, background, seed
         self._slabs = SlabPool(series, background)
         self._typed_sequence = recipe.labels.typed_sequence if series else ""
-        self.false_alarms = np.zeros(len(self._slabs), np.float32)  # the trainer renews them after each epoch
+        self.false_alarms = np.zeros(len(self._slabs), np.float32)
         self._order: tuple[int, NDArray[np.int64]] | None = None
 
         boxed = np.flatnonzero(~np.isnan(slices.boxes[:, 0]))
         donors = {name: rows + len(slices) for name, rows in self._slabs.donors.items()}
         self._editor = Editor(recipe.augmentation, background, self._example, boxed, donors)
 
-        # Whole heads hold far more slices than they are worth, so an epoch takes a fresh draw of them.
+        # Whole heads hold far more slices than they are worth, so each pass takes a fresh draw of them.
         schedule = recipe.schedule
         is_background = slices.allowed[:, background] if background is not None else np.zeros(len(slices), bool)
         is_pooled = slices.from_volume & is_background
@@ -76,25 +76,31 @@ class Batches(Dataset[Batch]):
         self._drawn_slabs = schedule.slabs_per_series * sum(not one.is_recut for one in series)
         self._outliers = math.ceil(schedule.outliers * (len(self._always) + self._drawn_slabs))
         count = len(self._always) + self._drawn + self._drawn_slabs + self._outliers
-        self.per_epoch = max(1, count // schedule.batch_size)
+        self._per_pass = max(1, count // schedule.batch_size)
+        self.per_epoch = self._per_pass * schedule.passes
 
     def __len__(self) -> int:
         return self.per_epoch * self._recipe.schedule.epochs
 
     def __getitem__(self, step: int) -> Batch:
-        epoch, number = divmod(step, self.per_epoch)
+        which_pass, number = divmod(step, self._per_pass)
         rng, count = np.random.default_rng((self._seed, 1, step)), self._recipe.schedule.batch_size
-        rows = self._epoch_order(epoch)[number * count : (number + 1) * count]
+        rows = self._pass_order(which_pass)[number * count : (number + 1) * count]
         examples = [self._augmented(rng, row, self._size(step)) for row in rows.tolist()]
         return Batch(*(torch.from_numpy(np.stack(column)) for column in zip(*examples, strict=True)))
 
-    def _epoch_order(self, epoch: int) -> NDArray[np.int64]:
-        if self._order is None or self._order[0] != epoch:
-            rng = np.random.default_rng((self._seed, 0, epoch))
+    def renew_false_alarms(self, clear_slabs: NDArray[np.int64], probabilities: NDArray[np.float32]) -> None:
+        """After an epoch, from each example's `Batch.clear_slabs` and how likely a lesion seemed in it."""
+        is_clear = clear_slabs != UNKNOWN
+        self.false_alarms[clear_slabs[is_clear]] = probabilities[is_clear]
+
+    def _pass_order(self, which_pass: int) -> NDArray[np.int64]:
+        if self._order is None or self._order[0] != which_pass:
+            rng = np.random.default_rng((self._seed, 0, which_pass))
             rows = [self._always, rng.choice(self._pool, self._drawn, replace=False), np.full(self._outliers, _OUTLIER)]
             if self._drawn_slabs:
                 rows.append(len(self._slices) + self._slabs.draw(rng, self._drawn_slabs, self.false_alarms))
-            self._order = epoch, rng.permutation(np.concatenate(rows))
+            self._order = which_pass, rng.permutation(np.concatenate(rows))
         return self._order[1]
 
     def _size(self, step: int) -> int:

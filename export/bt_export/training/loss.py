@@ -6,20 +6,20 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from bt_export.networks.base import Lesions, Net
+from bt_export.networks.base import Lesions, Net, Outputs
 from bt_export.networks.mask import evidence_of
 from bt_export.training.batches import UNKNOWN, Batch
+from bt_export.training.distillation import divergence, imitation_loss, with_blends
 
 _EXCLUDED = -1e4
 _MAP_WEIGHT = 0.5
 _BRAIN_WEIGHT = 0.5
-_CELL_WEIGHT = 2.0
-_SOFTENING = 2.0
 _SEQUENCE_WEIGHT = 0.3
 _CELLS_WEIGHT, _DICE_WEIGHT, _OUTSIDE_WEIGHT = 10.0, 2.0, 0.4
 _CLEAR_CELLS = 2  # this far from the marks, there is no lesion
 _SWELLING_CELLS = 2
 _CORE_WEIGHT = 0.5
+_TAUGHT_LABEL_WEIGHT = 0.5  # of the class, where a teacher gives its answer too
 _TRUST = 1.5  # a picture counts fully down to a brain score of one over this
 
 
@@ -37,39 +37,46 @@ class Loss(NamedTuple):
 
 def training_loss(network: Net, batch: Batch, smoothing: float, teacher: Net | None) -> Loss:
     """All that the network's kind can learn from the batch."""
-    outputs = network(batch.images)
+    images = with_blends(batch.images) if teacher and network.settings.kind == "mask" else batch.images
     with torch.no_grad():
-        taught = teacher(batch.images) if teacher else None
-    with torch.autocast(batch.images.device.type, enabled=False):
-        logits = functional.linear(outputs.features, *network.linear_head())
-        loss = label_loss(logits, batch.allowed)
+        taught = teacher(images) if teacher else None
+    outputs = network(images)
+    with torch.autocast(images.device.type, enabled=False):
+        labelled = _first(outputs, len(batch.images))
+        logits = network.logits(labelled)
+        total = _class_loss(logits, batch.allowed, network.background, smoothing).mean()
+        if teacher and taught:
+            total = _TAUGHT_LABEL_WEIGHT * total + imitation_loss(network, outputs, teacher, taught).mean()
+        if labelled.lesions:
+            total = total + _lesions_loss(labelled.lesions, batch) / len(logits)
+        if network.background is None:
+            return Loss(total, logits.new_zeros(len(logits)))
+        return Loss(total, 1 - logits.detach().softmax(1)[:, network.background])
 
-        # Smooth among the kinds of lesion only: doubt about the kind must not become doubt about the lesion.
-        kinds = [index for index in range(logits.shape[1]) if index != network.background]
-        typed = (batch.allowed.sum(1) == 1) & batch.allowed[:, kinds].any(1)
-        loss = loss - smoothing * typed * logits[:, kinds].log_softmax(1).mean(1)
 
-        found = torch.zeros_like(loss)
-        if network.background is not None:
-            found = 1 - logits.detach().softmax(1)[:, network.background]
-        if outputs.lesions is None:
-            return Loss(loss.mean(), found)
-        if teacher and taught and taught.lesions:
-            wanted = functional.linear(taught.features, *teacher.linear_head()).detach()
-            loss = (loss + _divergence(logits / _SOFTENING, wanted / _SOFTENING) * _SOFTENING**2) / 2
-            loss = loss + _CELL_WEIGHT * _cell_loss(outputs.lesions, taught.lesions)
+def _first(outputs: Outputs, count: int) -> Outputs:
+    if len(outputs.features) == count or outputs.lesions is None:
+        return outputs
+    return Outputs(outputs.features[:count], Lesions._make(v if v is None else v[:count] for v in outputs.lesions))
 
-        total = (loss + _BRAIN_WEIGHT * _brain_loss(outputs.lesions.brain_logit, batch)).sum()
-        if outputs.lesions.sequence_logits is None or outputs.lesions.core_logits is None:
-            boxed = ~batch.boxes[:, 0].isnan()
-            total = total + _MAP_WEIGHT * _map_loss(outputs.lesions.map_logits[boxed], batch.boxes[boxed]).sum()
-        else:
-            sequences = functional.cross_entropy(
-                outputs.lesions.sequence_logits, batch.sequences, ignore_index=UNKNOWN, reduction="sum"
-            )
-            masks = masks_loss(outputs.lesions.map_logits, outputs.lesions.core_logits, batch).sum()
-            total = total + _SEQUENCE_WEIGHT * sequences + masks
-        return Loss(total / len(loss), found)
+
+def _class_loss(logits: Tensor, allowed: Tensor, background: int | None, smoothing: float) -> Tensor:
+    """Smoothed among the kinds of lesion only: doubt about the kind must not become doubt about the lesion."""
+    kinds = [index for index in range(logits.shape[1]) if index != background]
+    typed = (allowed.sum(1) == 1) & allowed[:, kinds].any(1)
+    return label_loss(logits, allowed) - smoothing * typed * logits[:, kinds].log_softmax(1).mean(1)
+
+
+def _lesions_loss(lesions: Lesions, batch: Batch) -> Tensor:
+    """Summed over the batch."""
+    brain = _BRAIN_WEIGHT * _brain_loss(lesions.brain_logit, batch).sum()
+    if lesions.sequence_logits is None or lesions.core_logits is None:
+        boxed = ~batch.boxes[:, 0].isnan()
+        return brain + _MAP_WEIGHT * _map_loss(lesions.map_logits[boxed], batch.boxes[boxed]).sum()
+    sequences = functional.cross_entropy(
+        lesions.sequence_logits, batch.sequences, ignore_index=UNKNOWN, reduction="sum"
+    )
+    return brain + _SEQUENCE_WEIGHT * sequences + masks_loss(lesions.map_logits, lesions.core_logits, batch).sum()
 
 
 def _brain_loss(logits: Tensor, batch: Batch) -> Tensor:
@@ -110,19 +117,6 @@ def mask_loss(logits: Tensor, surely: Tensor, possibly: Tensor) -> Tensor:
     return _CELLS_WEIGHT * cells + _DICE_WEIGHT * is_marked * (1 - dice) + _OUTSIDE_WEIGHT * is_partly_clear * outside
 
 
-def _divergence(logits: Tensor, wanted: Tensor) -> Tensor:
-    return functional.kl_div(logits.log_softmax(1), wanted.log_softmax(1), reduction="none", log_target=True).sum(1)
-
-
-def _cell_loss(outputs: Lesions, taught: Lesions) -> Tensor:
-    """Match the teacher's features: half the weight is spread evenly, and half lies where its map points."""
-    attention = taught.map_logits.flatten(1).softmax(1).view_as(taught.map_logits)
-    stride = attention.shape[1] // taught.cells.shape[2]
-    weights = functional.avg_pool2d(attention, stride, divisor_override=1) + stride**2 / attention[0].numel()
-    error = (outputs.cells - taught.cells).square().mean(1) / taught.cells.square().mean()
-    return (error * weights).sum((1, 2)) / 2
-
-
 def _map_loss(logits: Tensor, boxes: Tensor) -> Tensor:
     """The map should take the lesion's shape, and what lies well outside the box should look healthy by itself."""
     side = logits.shape[1]
@@ -130,7 +124,7 @@ def _map_loss(logits: Tensor, boxes: Tensor) -> Tensor:
     centre, half = (boxes[:, :2] + boxes[:, 2:]) / 2, ((boxes[:, 2:] - boxes[:, :2]) / 2).clamp(min=0.5 / side)
     x, y = ((cells - centre[..., None]).abs()).unbind(1)
     radius_squared = (x / half[:, :1])[:, None, :] ** 2 + (y / half[:, 1:])[:, :, None] ** 2
-    shape = _divergence(logits.flatten(1), -2 * radius_squared.flatten(1))
+    shape = divergence(logits.flatten(1), -2 * radius_squared.flatten(1))
     reach = 1.3 * half + 1.5 / side
     near = (x < reach[:, :1])[:, None, :] & (y < reach[:, 1:])[:, :, None]
     return shape + functional.softplus(logits.masked_fill(near, _EXCLUDED).flatten(1).logsumexp(1))

@@ -28,6 +28,8 @@ def move(rng: Generator, canvas: Image, marks: Image, size: int, settings: Augme
     """Rotate, zoom, stretch, shear, shift and mirror a canvas into an image of `size`, and its marks with it."""
     angle = np.radians(rng.triangular(-1, 0, 1) * settings.rotation_degrees)
     scale = np.exp(settings.zoom * (rng.triangular(-1.2, 0, 1.2) + rng.uniform(-0.3, 0.3, 2)))
+    if settings.quarter_turns and rng.random() < settings.quarter_turns:
+        angle += np.pi / 2 * rng.integers(1, 4)
     if settings.mirror and rng.random() < 0.5:
         scale[0] *= -1
     if settings.flip and rng.random() < 0.5:
