@@ -15,7 +15,7 @@ from bt_export.training.examples import Example
 
 _CONTROL_SHARE = 0.4  # of pastes and paintings
 _ABOVE_EYES_MM = (8, 85)  # below the top of the head: here the brain fills the skull's outline
-_PASTING_MM = (12, 122)  # the same: from the top of the brain into the cerebellum
+_PASTING_MM = (12, 135)  # the same: from the top of the brain into the cerebellum
 _STROKE_SHARE = 0.3  # of the mimics
 BRIGHT_PLAQUES = ("t2", "flair")  # in these, a small lesion passes for a plaque
 _BRIGHT_PLAQUES_WEIGHT = 2.5  # and mimics are added this much more often
@@ -54,9 +54,7 @@ class Editor:
         if is_clear:
             is_t1_slab = example.is_from_volume and example.sequence in ("t1", "t1c")
             example = self._restyled(rng, example)
-            is_outside = example.below_top_mm < _PASTING_MM[0] or example.below_top_mm > _PASTING_MM[1]
-            can_host = example.holds_brain == 1 and not is_outside
-            if can_host and rng.random() < settings.paste_lesion / (1 - _CONTROL_SHARE):
+            if _can_host(example) and rng.random() < settings.paste_lesion / (1 - _CONTROL_SHARE):
                 is_in_place = is_t1_slab and example.sequence != "t1" and rng.random() < _IN_PLACE_SHARE
                 example = self._pasted_in_place(rng, example) if is_in_place else self._pasted(rng, example)
         elif not example.is_from_volume and rng.random() < settings.paint_out / (1 - _CONTROL_SHARE):
@@ -141,6 +139,13 @@ class Editor:
         if marks[..., 0].sum() < 0.6 * example.marks[..., 0].sum():
             return example
         return example._replace(canvas=canvas, marks=marks)
+
+
+def _can_host(example: Example) -> bool:
+    """Heads and their guessed spacings differ, so at one depth some show the cerebellum and others the neck."""
+    if example.holds_brain != 1 or example.below_top_mm < _PASTING_MM[0] or example.below_top_mm > _PASTING_MM[1]:
+        return False
+    return not _is_skull_base(example) or lesions.has_brain_at_back(example.canvas)
 
 
 def _is_skull_base(example: Example) -> bool:

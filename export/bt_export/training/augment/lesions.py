@@ -19,6 +19,8 @@ _LARGEST = 0.35  # of lesions, in sides of the image
 _SMALLEST_IN_PLACE = 0.11  # a smaller one would look like the normal gland or sinus whose place it takes
 _BRIGHTEST_HOST = 0.62  # in a brighter brain, a lesion has no room to stand out
 _LIKENESS_SIDE = 20
+_MOST_ROUGHNESS = 0.1  # of a brain, as a share of its brightness. A neck has muscle, fat and bone side by side
+_IN_TISSUE, _AT_BONE = 0.93, 0.65  # how much of a lesion's place was tissue
 
 
 def paste(
@@ -26,7 +28,8 @@ def paste(
 ) -> tuple[Image, Image] | None:
     """Put the donor's lesion into the host's tissue and give its marks. With `elsewhere`, a healthy patch instead.
 
-    At the skull base, only the back half of an axial slice is brain. `smallest` is in sides of the image.
+    At the skull base, only the back half of an axial slice is brain, and a lesion may lean on the bone, as those of
+    the meninges and the nerves do. `smallest` is in sides of the image.
     """
     box = box_of(marks)
     if np.isnan(box[0]):
@@ -36,7 +39,7 @@ def paste(
     scale = float(np.clip(rng.uniform(0.5, 1.15), smallest / size.max(), _LARGEST / size.max()))
     is_deep = depth_in_head(host) > _SCALP_DEPTH + size.min() * scale / 4
     is_deep[: len(host) // 2] &= not is_skull_base
-    put = _tissue_point(rng, host, size * scale, within=is_deep)
+    put = _tissue_point(rng, host, size * scale, within=is_deep, least=_AT_BONE if is_skull_base else _IN_TISSUE)
     if taken is None or put is None:
         return None
     return _transplanted(rng, host, donor, marks, taken, put, scale, rng.uniform(-30, 30), elsewhere)
@@ -57,6 +60,14 @@ def paste_in_place(
         return None
     scale = float(np.clip(rng.uniform(0.65, 1.1), _SMALLEST_IN_PLACE / size.max(), _LARGEST / size.max()))
     return _transplanted(rng, host, donor, marks, place, place, scale, rng.uniform(-10, 10), elsewhere)
+
+
+def has_brain_at_back(image: Image) -> bool:
+    """Of an axial slice."""
+    side = len(image)
+    back = image[round(0.6 * side) : round(0.76 * side), round(0.3 * side) : round(0.7 * side)]
+    roughness = np.median(np.abs(back - cv2.GaussianBlur(back, (0, 0), side / 40)))
+    return bool(roughness < _MOST_ROUGHNESS * np.median(back))
 
 
 def likeness_code(image: Image) -> Image:
@@ -126,7 +137,12 @@ def _blend(rng: Generator, base: Image, patch: Image, centre: Box, half: Box) ->
 
 
 def _tissue_point(
-    rng: Generator, image: Image, size: Box, avoid: Box | None = None, within: Image | None = None
+    rng: Generator,
+    image: Image,
+    size: Box,
+    avoid: Box | None = None,
+    within: Image | None = None,
+    least: float = _IN_TISSUE,
 ) -> Box | None:
     """A centre whose surroundings of `size` are tissue, toward the top and middle, where the brain is."""
     side, level = len(image), tissue_level(image)
@@ -136,7 +152,7 @@ def _tissue_point(
             continue
         (x0, y0), (x1, y1) = (np.clip((centre + sign * size / 2) * side, 0, side).astype(int) for sign in (-1, 1))
         region = image[y0 : y1 + 1, x0 : x1 + 1]
-        if (region > 0.4 * level).mean() > 0.93 and (avoid is None or _clear_of(centre, size * 0.8, avoid)):
+        if (region > 0.4 * level).mean() > least and (avoid is None or _clear_of(centre, size * 0.8, avoid)):
             return centre
     return None
 
