@@ -118,7 +118,7 @@ class Batches(Dataset[Batch]):
 
     def _augmented(self, rng: Generator, row: int, size: int) -> tuple[Any, ...]:
         """One row of a `Batch`."""
-        settings = self._recipe.augmentation
+        settings = _NONE if self._recipe.augmentation.copies else self._recipe.augmentation
         if row == _OUTLIER:
             example = self._outlier(rng, size)
             image, marks = example.canvas, example.marks

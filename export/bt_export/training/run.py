@@ -12,11 +12,12 @@ import numpy as np
 import torch
 from pydantic import BaseModel
 
+from bt_export.data.augmented import with_copies
 from bt_export.data.dataset import Slices, labelled_entries, load_slices
 from bt_export.data.labels import Classes
 from bt_export.data.mixed import load_mixed, series_in
 from bt_export.data.series import LabelledSeries
-from bt_export.data.splits import as_published, hold_out, split
+from bt_export.data.splits import as_published, by_image, hold_out, split
 from bt_export.errors import RunError
 from bt_export.networks import new_network
 from bt_export.networks.backbones import NO_FILE
@@ -127,12 +128,13 @@ class Run:
         """Read the plan's data, and split it."""
         plan, held_out = self.plan, None
         slices, series, classes = self._read_data()
-        if plan.split == "publisher":
-            slices = as_published(slices)
+        slices = with_copies(slices, plan.recipe.augmentation, plan.seed)
+        if leaks := plan.split == "publisher":
+            slices = by_image(slices) if plan.held_out else as_published(slices)
         if plan.held_out:
-            slices, held_out = hold_out(slices, classes.names, *plan.held_out, plan.seed)
+            slices, held_out = hold_out(slices, classes.names, *plan.held_out, plan.seed, leaks)
         training, validation = split(
-            slices, classes.names, plan.validation_fold, plan.seed, plan.split == "publisher", plan.validation_sites
+            slices, classes.names, plan.validation_fold, plan.seed, leaks, plan.validation_sites
         )
         log.info("classes: %s", ", ".join(map(repr, classes.names)))
         for name, part in (("training", training), ("validation", validation)):
