@@ -3,6 +3,7 @@
 import json
 import signal
 import socket
+import struct
 import subprocess
 import threading
 from contextlib import ExitStack
@@ -149,3 +150,18 @@ def test_health_fails_without_the_watched_folder_or_with_a_bad_model_file(serve,
     share.mkdir()
     model.write_bytes(toy_path().read_bytes())
     until(lambda: service.health()["status"] == "ok")
+
+
+def test_neither_a_huge_pdu_nor_an_endless_command_is_held_in_memory(serve, tmp_path):
+    service = serve(*node(tmp_path / "spool"))
+    with socket.create_connection(("127.0.0.1", service.port), timeout=20) as caller:
+        caller.sendall(struct.pack(">BBL", 1, 0, 2**31))
+        assert caller.recv(1) == b""
+    association = associate(service)
+    fragment = struct.pack(">BBLLBB", 4, 0, 2**19 + 6, 2**19 + 2, 1, 1) + bytes(2**19)  # of a command; never the last
+    sending = association.dul.socket.socket.dup()
+    with sending, pytest.raises(OSError):
+        for _ in range(200):
+            sending.sendall(fragment)
+    until(lambda: "a PDU of 2147483648 bytes" in service.log and "its message is over the limit" in service.log)
+    assert "Success" in service.store(write_datasets(tmp_path / "scan", exam()[:1])).stdout

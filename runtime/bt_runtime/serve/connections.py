@@ -1,5 +1,6 @@
-"""A DICOM server that idle connections can't block."""
+"""A DICOM server that idle connections can't block, and that no message can run out of memory."""
 
+import logging
 import socket
 import socketserver
 import ssl
@@ -11,7 +12,11 @@ from typing import Any
 
 from pynetdicom.transport import ThreadedAssociationServer
 
+log = logging.getLogger(__name__)
+
 MAX_CONNECTIONS = 32
+PDU_BYTES = 2**20  # what callers are told
+MOST_HELD_BYTES = 4 * PDU_BYTES  # of a PDU or a message in memory; some senders overrun what they are told a little
 _GREETING_SECONDS = 30
 _LEAST_IDLE_SECONDS = 5  # for a connection that has stored something to lose its place
 
@@ -22,6 +27,16 @@ class Connection:
     active_at: float = field(default_factory=time.monotonic)
     has_stored: bool = False
     pending_bytes: int = 0  # received since its last instance
+
+    def receive(self, count: int) -> bytearray:
+        """Fewer bytes if it is closed. This stands in for pynetdicom's, which takes any count, 4 kB at a time."""
+        if count > MOST_HELD_BYTES:
+            log.warning("cut off a caller that sent a PDU of %d bytes; set its maximum to %d", count, PDU_BYTES)
+            raise ConnectionError
+        data = bytearray()
+        while len(data) < count and (piece := self.socket.recv(count - len(data))):
+            data += piece
+        return data
 
     def cut(self) -> None:
         """Whatever waits on it fails at once, and cleans up."""

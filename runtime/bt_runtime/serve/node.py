@@ -8,6 +8,7 @@ import time
 from contextlib import ExitStack
 from typing import Any
 
+import pydicom.config
 from pynetdicom import AE, _config, build_context, evt, register_uid
 from pynetdicom.association import Association
 from pynetdicom.events import Event
@@ -20,7 +21,7 @@ from bt_runtime.scans.dicom_header import read_header
 from bt_runtime.scans.dicom_kinds import MR_IMAGES
 from bt_runtime.serve import metrics
 from bt_runtime.serve.config import Config
-from bt_runtime.serve.connections import MAX_CONNECTIONS, Server
+from bt_runtime.serve.connections import MAX_CONNECTIONS, MOST_HELD_BYTES, PDU_BYTES, Connection, Server
 from bt_runtime.serve.intake import Arrival, dicom_arrival
 from bt_runtime.serve.spool import Spool
 
@@ -31,13 +32,14 @@ _MOST_PRIVATE_CLASSES = 256
 _MOST_PENDING_BYTES = limits.MAX_FILE_BYTES + 64 * limits.MIB  # a little over the limit still gets an answer
 
 _config.LOG_HANDLER_LEVEL = "none"  # its handlers describe every message, which is slow
+pydicom.config.settings.reading_validation_mode = pydicom.config.IGNORE  # it would only warn, and nobody is told
 
 
 class _Transfer:
     """What one association is sending. Until it moves on or is released, that series counts as cut off."""
 
     def __init__(self, spool: Spool) -> None:
-        self._spool, self._token = spool, os.urandom(8).hex()
+        self._spool, self.token = spool, os.urandom(8).hex()
         self._hold = ExitStack()
         self._current: tuple[str, str] | None = None  # the exam and the series
         self.has_lost_instance = False
@@ -63,13 +65,9 @@ class _Transfer:
                 self._current, self.has_lost_instance = None, False
 
     @property
-    def token(self) -> str:
-        return self._token
-
-    @property
     def _cause(self) -> str:
         assert self._current
-        return f"transfer {self._current[1]} {self._token}"
+        return f"transfer {self._current[1]} {self.token}"
 
 
 class Node:
@@ -83,12 +81,13 @@ class Node:
         _config.STORE_RECV_CHUNKED_DATASET, tempfile.tempdir = True, str(spool.incoming)
         entity = AE(config.ae_title)
         entity.require_calling_aet = list(config.allow_ae)
-        entity.maximum_pdu_size = 2**20
+        entity.maximum_pdu_size = PDU_BYTES
         entity.maximum_associations = 8 * MAX_CONNECTIONS  # the server does the limiting; this counts dying ones too
         entity.add_supported_context(Verification)
         for kind in sorted(MR_IMAGES):
             entity.add_supported_context(kind, list(syntaxes.DECODED))
         handlers: Any = [
+            (evt.EVT_CONN_OPEN, self._on_open),
             (evt.EVT_REQUESTED, self._on_requested),
             (evt.EVT_REJECTED, _on_rejected),
             (evt.EVT_DATA_RECV, self._on_data),
@@ -113,6 +112,11 @@ class Node:
         for transfer in dead:
             transfer.end(is_whole=False)
 
+    def _on_open(self, event: Event) -> None:
+        transport: Any = event.assoc.dul.socket
+        connection = self._server.connection(_address(event)) or Connection(transport.socket)  # it lost its place
+        transport.recv = connection.receive
+
     def _on_requested(self, event: Event) -> None:
         """Take any other kind of object too, in any syntax: a sender that is refused one stops sending the exam."""
         others: dict[str, list[str]] = {}
@@ -135,8 +139,8 @@ class Node:
         if connection := self._server.connection(_address(event)):
             connection.active_at = time.monotonic()
             connection.pending_bytes += len(event.data)
-            if connection.pending_bytes > _MOST_PENDING_BYTES:
-                log.warning("cut off %r: its instance is over the limit", event.assoc.requestor.ae_title)
+            if connection.pending_bytes > _MOST_PENDING_BYTES or _held_bytes(event) > MOST_HELD_BYTES:
+                log.warning("cut off %r: its message is over the limit", event.assoc.requestor.ae_title)
                 connection.cut()
 
     def _on_store(self, event: Event) -> int:
@@ -184,6 +188,14 @@ class Node:
 
 def _address(event: Event) -> tuple[str, int | None]:
     return event.assoc.requestor.address or "", event.assoc.requestor.port
+
+
+def _held_bytes(event: Event) -> int:
+    """Of the message that is arriving. Only an instance goes to a file; any other data stays in memory."""
+    message = event.assoc.dimse.message
+    if message is None:
+        return 0
+    return sum(part.tell() for part in (message.encoded_command_set, message.data_set) if part)
 
 
 def _on_rejected(event: Event) -> None:
