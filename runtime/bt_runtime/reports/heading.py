@@ -101,7 +101,7 @@ class Edition:
     def evidence(self, **references: str | None) -> Dataset:
         """An image of the study, for highdicom, which would refuse the missing and misspelled tags of a real one."""
         own = {keyword: self.heading.tags[keyword].value for keyword in REFERENCES}
-        return stub(own | {keyword: value for keyword, value in references.items() if value})
+        return item(**own | {keyword: value for keyword, value in references.items() if value})
 
     def evidence_for(self, frame: Frame) -> Dataset:
         """The stored image that holds a slice."""
@@ -112,7 +112,7 @@ class Edition:
         )
 
     def equipment(self, finding: str) -> dict[str, Any]:
-        """For highdicom. The description is what a PACS shows in its list of series."""
+        """As highdicom's arguments. The description is what a PACS shows in its list of series."""
         ending = (f", rev {self.revision}" if self.revision else "") + ", RESEARCH USE ONLY"
         return {
             "manufacturer": PRODUCT,
@@ -128,6 +128,8 @@ class Edition:
             if keyword in self.heading.tags:
                 element = self.heading.tags[keyword]
                 dataset.add(DataElement(element.tag, element.VR, element.value))
+            elif keyword in _REQUIRED:
+                setattr(dataset, keyword, None)
         dataset.ContentDate = dataset.InstanceCreationDate = dataset.SeriesDate = f"{self.time:%Y%m%d}"
         dataset.ContentTime = dataset.InstanceCreationTime = dataset.SeriesTime = f"{self.time:%H%M%S}"
         return dataset
@@ -160,11 +162,17 @@ def is_ours(tags: Tags) -> bool:
     return tags.text("Manufacturer") == PRODUCT
 
 
-def stub(references: dict[str, Any]) -> Dataset:
+def item(**tags: Any) -> Dataset:
+    """A data set with these values, by keyword."""
     dataset = Dataset()
-    for keyword, value in (dict.fromkeys(_REQUIRED) | references).items():
-        setattr(dataset, keyword, value)
+    dataset.update(tags)
     return dataset
+
+
+def as_subject(reference: Dataset) -> Dataset:
+    """With the patient and study tags that highdicom reads from an object's first source. `stamp` fills them in."""
+    reference.update(dict.fromkeys(_REQUIRED))
+    return reference
 
 
 def encoded(dataset: Dataset) -> bytes:

@@ -10,7 +10,7 @@ import numpy as np
 from isal import igzip
 from numpy.typing import NDArray
 
-from bt_runtime.errors import ScanError, missing_extra
+from bt_runtime.errors import ScanError
 from bt_runtime.inference.outcome import Kept
 from bt_runtime.model import Model
 from bt_runtime.scans import RAS_TO_LPS, Series, Volume
@@ -30,8 +30,6 @@ def write_mask(folder: Path, model: Model, series: Series, mask: NDArray[np.uint
         try:
             instance_uid, files[SEGMENTATION_ENDING] = _dicom(model, series, mask, digest.hexdigest())
             digest.update(instance_uid.encode())
-        except ModuleNotFoundError:
-            notes = (f"{_NO_SEGMENTATION}: {missing_extra('highdicom', 'serve')}",)
         except ScanError as error:
             notes = (f"{_NO_SEGMENTATION}: {error}",)
         except Exception as error:  # pydicom raises many kinds on odd tags, and its messages may quote a patient's

@@ -1,13 +1,13 @@
 """A series' tumour mask as a DICOM Segmentation, with a frame on each of its stored slices."""
 
-import threading
+# It is written tag by tag, because highdicom takes a second and 170 MB to make its first one. The tests validate it.
+
 from collections.abc import Sequence
 
-import highdicom
 import numpy as np
 from numpy.typing import NDArray
-from pydicom import Dataset, uid
-from pydicom.sr.coding import Code
+from pydicom import Dataset, FileMetaDataset, uid
+from pydicom.tag import Tag
 from pydicom.valuerep import format_number_as_ds
 
 from bt_runtime.errors import ScanError
@@ -19,6 +19,7 @@ from bt_runtime.reports.heading import (
     header_of,
     inherit_losses,
     instance_uid_of,
+    item,
     short,
 )
 from bt_runtime.reports.repeated_items import Values, repeat_item
@@ -26,11 +27,22 @@ from bt_runtime.scans import Frame
 from bt_runtime.scans.geometry import usual_step_mm
 
 _SERIES_NUMBER = 9800  # and the revision
-_ABNORMAL = Code("49755003", "SCT", "Morphologically abnormal structure")
-_NEOPLASM = Code("108369006", "SCT", "Neoplasm")
-_ARTIFICIAL_INTELLIGENCE = Code("123110", "DCM", "Artificial Intelligence")
-# highdicom loads the standard's tables on first use, and threads that met there would each load 100 MB of them.
-_ONE_AT_A_TIME = threading.Lock()
+_SEGMENT = 1
+_ONE_BIT_A_PIXEL = {
+    "SegmentationType": "BINARY",
+    "SamplesPerPixel": 1,
+    "PhotometricInterpretation": "MONOCHROME2",
+    "PresentationLUTShape": "IDENTITY",
+    "PixelRepresentation": 0,
+    "BitsAllocated": 1,
+    "BitsStored": 1,
+    "HighBit": 0,
+}
+# What tells two frames apart, each with the functional group that holds it.
+_DIMENSIONS = {
+    "ReferencedSegmentNumber": "SegmentIdentificationSequence",
+    "ImagePositionPatient": "PlanePositionSequence",
+}
 
 
 def segmentation(frames: Sequence[Frame], mask: NDArray[np.uint8], edition: Edition) -> Dataset:
@@ -42,12 +54,19 @@ def segmentation(frames: Sequence[Frame], mask: NDArray[np.uint8], edition: Edit
     planes = mask.T
     if _runs_against_its_normal(frames[0]):  # ITK's readers would stack the frames the wrong way
         frames, planes = frames[::-1], planes[::-1]
+
     source = header_of(frames[0].file)
-    with _ONE_AT_A_TIME:
-        dataset = _of_first_frame(frames, planes[:1], source, edition)
+    series_uid = edition.evidence_for(frames[0]).SeriesInstanceUID
+    dataset = edition.stamp(_identified(frames[0], edition))
+    dataset.FrameOfReferenceUID = source.get("FrameOfReferenceUID") or derived_uid(series_uid, "place")
+    dataset.SegmentSequence = [_tumour_segment(edition)]
+    dataset.update(_ONE_BIT_A_PIXEL)
+    dataset.NumberOfFrames, dataset.Rows, dataset.Columns = planes.shape
+    dataset.add_new("PixelData", "OB", np.packbits(planes, bitorder="little").tobytes())
     inherit_losses(dataset, source)
-    edition.stamp(dataset)
-    _extend(dataset, frames, planes)
+    _add_geometry(dataset, frames)
+    _add_frames(dataset, frames)
+    _add_source_files(dataset, frames, series_uid)
     return dataset
 
 
@@ -56,56 +75,112 @@ def _runs_against_its_normal(frame: Frame) -> bool:
     return bool(np.linalg.det([frame.grid.cosines[:3], frame.grid.cosines[3:], frame.grid.plane.normal]) < 0)
 
 
-def _of_first_frame(frames: Sequence[Frame], plane: NDArray[np.uint8], source: Dataset, edition: Edition) -> Dataset:
-    first, grid = frames[0], frames[0].grid
-    assert grid.cosines and first.origin_mm
-    # A plain slice stands for the source, whose own tags may be spread over functional groups, or misspelled.
-    image = edition.evidence(SOPClassUID=uid.MRImageStorage, SeriesInstanceUID=first.identity.series_uid)
-    image.FrameOfReferenceUID = source.get("FrameOfReferenceUID") or derived_uid(image.SeriesInstanceUID, "place")
-    image.Modality, (image.Rows, image.Columns) = "MR", grid.shape
-    image.ImageOrientationPatient, image.ImagePositionPatient = _decimals(grid.cosines), _decimals(first.origin_mm)
-    image.PixelSpacing, image.SliceThickness = _decimals(grid.spacing), _thickness_mm(frames)
-    image.SpacingBetweenSlices = _step_mm(frames) or image.SliceThickness
-
-    algorithm = highdicom.AlgorithmIdentificationSequence(
-        short(f"{PRODUCT} {edition.info.name}"), _ARTIFICIAL_INTELLIGENCE, edition.model_version
-    )
+def _identified(first: Frame, edition: Edition) -> Dataset:
+    """A new object in a series of its own, which says what made it."""
     names = "segmentation", first.identity.series_uid, instance_uid_of(first), first.in_file
-    dataset = highdicom.seg.Segmentation(
-        [image],
-        plane,
-        "BINARY",
-        [highdicom.seg.SegmentDescription(1, "tumor", _ABNORMAL, _NEOPLASM, "AUTOMATIC", algorithm)],
-        edition.uid(*names, "series"),
-        _SERIES_NUMBER + edition.revision,
-        edition.uid(*names),
-        1,
-        device_serial_number="none",
-        content_label="TUMOR",
-        omit_empty_frames=False,
-        **edition.equipment(f"mask of series {first.series_number}"),
+    equipment = edition.equipment(f"mask of series {first.series_number}")
+    dataset = item(
+        SOPClassUID=uid.SegmentationStorage,
+        SOPInstanceUID=edition.uid(*names),
+        InstanceNumber=1,
+        StudyInstanceUID=edition.heading.tags.StudyInstanceUID,
+        SeriesInstanceUID=edition.uid(*names, "series"),
+        SeriesNumber=_SERIES_NUMBER + edition.revision,
+        SeriesDescription=equipment["series_description"],
+        Modality="SEG",
+        Manufacturer=equipment["manufacturer"],
+        ManufacturerModelName=equipment["manufacturer_model_name"],
+        SoftwareVersions=equipment["software_versions"],
+        DeviceSerialNumber="none",
+        ImageType=["DERIVED", "PRIMARY"],
+        ImageComments=NOTICE,
+        ContentLabel="TUMOR",
+        ContentDescription="",
+        LossyImageCompression="00",
+        PositionReferenceIndicator="",
+        SegmentsOverlap="NO",
     )
-    dataset.ImageComments = NOTICE
+    dataset.file_meta = FileMetaDataset()
+    dataset.file_meta.TransferSyntaxUID = uid.ExplicitVRLittleEndian
     return dataset
 
 
-def _extend(dataset: Dataset, frames: Sequence[Frame], planes: NDArray[np.uint8]) -> None:
-    """From the first frame to all. highdicom would take several times as long over them as the model does."""
-    dataset.NumberOfFrames = len(frames)
-    dataset.add_new("PixelData", "OB", np.packbits(planes, bitorder="little").tobytes())
+def _tumour_segment(edition: Edition) -> Dataset:
+    name = short(f"{PRODUCT} {edition.info.name}")
+    algorithm = item(
+        AlgorithmFamilyCodeSequence=_coded("123110", "DCM", "Artificial Intelligence"),
+        AlgorithmName=name,
+        AlgorithmVersion=edition.model_version,
+    )
+    return item(
+        SegmentNumber=_SEGMENT,
+        SegmentLabel="tumor",
+        SegmentedPropertyCategoryCodeSequence=_coded("49755003", "SCT", "Morphologically abnormal structure"),
+        SegmentedPropertyTypeCodeSequence=_coded("108369006", "SCT", "Neoplasm"),
+        SegmentAlgorithmType="AUTOMATIC",
+        SegmentAlgorithmName=name,
+        SegmentationAlgorithmIdentificationSequence=[algorithm],
+    )
 
-    (groups,) = dataset.PerFrameFunctionalGroupsSequence
-    groups.DerivationImageSequence[0].SourceImageSequence[0].ReferencedFrameNumber = 1
-    of_frames: Values = {
+
+def _add_geometry(dataset: Dataset, frames: Sequence[Frame]) -> None:
+    """What all the frames share, and how they are indexed."""
+    grid, thickness_mm = frames[0].grid, _thickness_mm(frames)
+    assert grid.cosines
+    measures = item(
+        PixelSpacing=_decimals(grid.spacing),
+        SliceThickness=thickness_mm,
+        SpacingBetweenSlices=_step_mm(frames) or thickness_mm,
+    )
+    shared = item(
+        PlaneOrientationSequence=[item(ImageOrientationPatient=_decimals(grid.cosines))],
+        PixelMeasuresSequence=[measures],
+        SegmentIdentificationSequence=[item(ReferencedSegmentNumber=_SEGMENT)],
+    )
+    dataset.SharedFunctionalGroupsSequence = [shared]
+
+    index_uid = derived_uid(dataset.SOPInstanceUID, "dimensions")
+    dataset.DimensionOrganizationSequence = [item(DimensionOrganizationUID=index_uid)]
+    dataset.DimensionIndexSequence = [
+        item(DimensionOrganizationUID=index_uid, DimensionIndexPointer=Tag(keyword), FunctionalGroupPointer=Tag(group))
+        for keyword, group in _DIMENSIONS.items()
+    ]
+
+
+def _add_frames(dataset: Dataset, frames: Sequence[Frame]) -> None:
+    """Each frame's place, and the stored slice that it lies on."""
+    source = item(
+        ReferencedSOPClassUID=None,
+        ReferencedSOPInstanceUID=None,
+        ReferencedFrameNumber=None,
+        SpatialLocationsPreserved="YES",
+        PurposeOfReferenceCodeSequence=_coded("121322", "DCM", "Source image for image processing operation"),
+    )
+    derivation = item(SourceImageSequence=[source], DerivationCodeSequence=_coded("113076", "DCM", "Segmentation"))
+    groups = item(
+        DerivationImageSequence=[derivation],
+        FrameContentSequence=[item(DimensionIndexValues=None)],
+        PlanePositionSequence=[item(ImagePositionPatient=None)],
+    )
+    values: Values = {
         **_references(frames),
         "ReferencedFrameNumber": [None if one.in_file is None else str(one.in_file + 1) for one in frames],
         "ImagePositionPatient": ["\\".join(_decimals(one.origin_mm or ())) for one in frames],
-        "DimensionIndexValues": [np.array([1, number + 1], "<u4").tobytes() for number in range(len(frames))],
+        "DimensionIndexValues": [np.array([_SEGMENT, index + 1], "<u4").tobytes() for index in range(len(frames))],
     }
-    repeat_item(dataset, "PerFrameFunctionalGroupsSequence", of_frames)
-    of_files = _references(list({instance_uid_of(one): one for one in frames}.values()))
-    repeat_item(dataset, "SourceImageSequence", of_files)
-    repeat_item(dataset.ReferencedSeriesSequence[0], "ReferencedInstanceSequence", of_files)
+    repeat_item(dataset, "PerFrameFunctionalGroupsSequence", groups, values)
+
+
+def _add_source_files(dataset: Dataset, frames: Sequence[Frame], series_uid: str) -> None:
+    values = _references(list({instance_uid_of(one): one for one in frames}.values()))
+    reference, series = item(**dict.fromkeys(values)), item(SeriesInstanceUID=series_uid)
+    repeat_item(series, "ReferencedInstanceSequence", reference, values)
+    repeat_item(dataset, "SourceImageSequence", reference, values)
+    dataset.ReferencedSeriesSequence = [series]
+
+
+def _coded(value: str, scheme: str, meaning: str) -> list[Dataset]:
+    return [item(CodeValue=value, CodingSchemeDesignator=scheme, CodeMeaning=meaning)]
 
 
 def _references(frames: Sequence[Frame]) -> Values:

@@ -11,7 +11,7 @@ from pydicom.sr.codedict import codes
 from bt_runtime.decision import ANY_TUMOUR, MeasuredLesion, StudyResult
 from bt_runtime.model import ModelInfo
 from bt_runtime.reasons import ReasonCode
-from bt_runtime.reports.heading import NOTICE, PRODUCT, REFERENCES, Edition, derived_uid, short, stub
+from bt_runtime.reports.heading import NOTICE, PRODUCT, REFERENCES, Edition, as_subject, derived_uid, item, short
 from bt_runtime.reports.key_images import KeyImage, series_title
 from bt_runtime.reports.stored import stored_slice
 from bt_runtime.reports.tables import verdict
@@ -114,15 +114,16 @@ def _document(edition: Edition, groups: list[Any], frames: list[Frame], finding:
     title = codes.DCM.ImagingMeasurementReport
     content = sr.MeasurementReport(context, codes.LN.MRIUnspecifiedBodyRegion, groups, title)
     of_files = {frame.file.source: frame for frame in frames}.values()
+    first, *others = [edition.evidence_for(frame) for frame in of_files] or [edition.evidence()]
     document = sr.ComprehensiveSR(
-        [edition.evidence_for(frame) for frame in of_files] or [edition.evidence()],
+        [as_subject(first), *others],
         content[0],
         edition.uid("reports"),  # a PACS keeps a series' first description, so each revision has its own
         _SERIES_NUMBER,
         edition.uid("report"),
         edition.revision,
         is_complete=is_complete,
-        previous_versions=[stub(earlier) for earlier in edition.replaces] or None,
+        previous_versions=[item(**earlier) for earlier in edition.replaces] or None,
         **edition.equipment(finding),
     )
     return edition.stamp(document)
