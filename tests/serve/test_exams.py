@@ -14,6 +14,7 @@ from bt_runtime.serve.config import Peer
 from tests.helpers import dicom_bytes, put
 from tests.runtime.test_dicom import compress
 from tests.serve.box import Box, exam
+from tests.serve.test_reports import assert_valid
 from tests.toy_model import toy_path
 
 CLEAR, ILL = ("ok", "notumor"), ("ok", "meningioma")
@@ -28,6 +29,11 @@ def reports(sent):
     return [(one.PatientID, one.SeriesDescription.split()[1].strip(",")) for one in sent if one.Modality == "SR"]
 
 
+def rejected(note):
+    assert note.ConceptNameCodeSequence[0].CodeValue == "113037"
+    return {one.ReferencedSOPSequence[0].ReferencedSOPInstanceUID for one in note.ContentSequence[1:]}
+
+
 def test_an_exam_gets_one_report_and_one_series_of_key_images(box):
     diffusion = exam(series="1.3.4", ImageType=["DERIVED", "PRIMARY", "DIFFUSION", "ADC"])
     box.answer(exam(lesion_mm=30), exam(lesion_mm=30, series="1.3.2"), exam(series="1.3.3")[5:9], diffusion)
@@ -40,14 +46,15 @@ def test_an_exam_gets_one_report_and_one_series_of_key_images(box):
 @pytest.mark.parametrize("correction", [{"patient": "B"}, {"patient": "B", "StudyInstanceUID": "1.2.9"}])
 def test_a_corrected_patient_gets_the_report_and_the_old_one_is_withdrawn(box, days, correction):
     box.answer(exam(lesion_mm=30))
-    first, *_ = box.deliver()
+    first, *pictures = box.deliver()
     box.wait(days)
     corrected = exam(lesion_mm=30, **correction)
     corrected[3] = compress(put(box.folder / "one", dicom_bytes(corrected[3])), uid.JPEGLSLossless).read_bytes()
     box.answer(corrected)
     sent = box.deliver()
     assert sorted(reports(sent)) == [("A", "WITHDRAWN"), ("B", "meningioma")]
-    withdrawal, *others = sorted(sent, key=lambda one: one.PatientID)
+    withdrawal, note, *others = sorted(sent, key=lambda one: (one.PatientID, one.Modality == "KO"))
+    assert (note.PatientID, rejected(note)) == ("A", {one.SOPInstanceUID for one in (first, *pictures)})
     assert {(one.PatientID, one.StudyInstanceUID) for one in others} == {
         ("B", correction.get("StudyInstanceUID", "1.2.1"))
     }
@@ -70,6 +77,28 @@ def test_one_series_that_is_corrected_takes_its_tumour_with_it(box):
     box.wait(2)
     box.answer(exam("B", 30, series="1.3"))
     assert sorted(reports(box.deliver())) == [("A", "notumor"), ("B", "meningioma")]
+
+
+def test_a_rejection_note_outlasts_later_revisions_and_the_lifetime_and_is_sent_once(box):
+    box.start(send_masks=True)
+    box.answer(exam(), exam(lesion_mm=30, series="1.3"))
+    wrong = {one.SOPInstanceUID for one in box.deliver()}
+    box.answer(exam("B", 30, series="1.3"))
+    box.answer(exam(series="1.4"))
+    box.wait(31)
+    sent = box.deliver()
+    (note,) = (one for one in sent if one.Modality == "KO")
+    assert_valid(put(box.folder / "note.dcm", dicom_bytes(note)))
+    assert wrong <= rejected(note)
+    assert rejected(note).isdisjoint(one.SOPInstanceUID for one in sent)
+    box.answer(exam(series="1.5"))
+    assert "KO" not in [one.Modality for one in box.deliver()]
+
+
+def test_nothing_is_rejected_if_nothing_went_out(box):
+    box.answer(exam(), exam(lesion_mm=30, series="1.3"))
+    box.answer(exam("B", 30, series="1.3"))
+    assert {one.Modality for one in box.deliver()} == {"SR", "OT"}
 
 
 def test_two_patients_with_the_same_uids_and_other_pixels_both_stay(box):
@@ -194,6 +223,17 @@ def test_an_upgrade_deletes_nothing_until_a_lifetime_is_set(tmp_path):
     box.start(keep_days=30)
     box.wait(0)
     assert (record.exists(), len(box.exams())) == (False, 1)
+
+
+def test_a_tumour_that_format_1_reported_keeps_its_study_from_being_cleared(tmp_path):
+    with tarfile.open(Path(__file__).with_name("spool-1.tar.gz")) as archive:
+        archive.extractall(tmp_path, filter="data")
+    box, study = Box(tmp_path), "1.2.826.0.1.3680043.8.498"
+    box.answer(exam(study=study, series="1.3", AccessionNumber="same"), exam(study=f"{study}.7", AccessionNumber="b7"))
+    assert [(one["status"], one["label"]) for one in box.exams("same")] == [("uncertain", "notumor")]
+    assert [(one["status"], one["label"]) for one in box.exams("b7") if one["accession_number"]] == [CLEAR]
+    box.answer(exam(study=study, series=f"{study}.1", AccessionNumber="same"))
+    assert [(one["status"], one["label"]) for one in box.exams("same")] == [CLEAR]
 
 
 def test_masks_are_sent_if_asked_for_and_only_of_tumours(tmp_path):

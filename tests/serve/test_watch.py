@@ -1,10 +1,15 @@
 """What the watched folder puts into the spool."""
 
+import shutil
+import sqlite3
+from contextlib import closing
+
 import pytest
 
 from bt_runtime import BtError
 from bt_runtime.scans import find_series
 from bt_runtime.serve.spool import Spool
+from bt_runtime.serve.taken import FORGOTTEN_AFTER_DAYS
 from bt_runtime.serve.watch import Watcher
 from tests.helpers import save, stack, volume, write_datasets, write_series
 from tests.runtime.test_formats import PAIRS, assert_is_the_volume, written
@@ -74,3 +79,20 @@ def test_linked_folders_are_followed_once_and_a_broken_link_is_a_fault(tmp_path)
     far.rename(tmp_path / "gone")
     with pytest.raises(BtError, match="No such file"):
         list(watcher.step())
+
+
+def test_a_file_is_forgotten_a_month_after_it_left_the_folder_but_not_after_a_pause(tmp_path):
+    share, box = tmp_path / "share", Box(tmp_path)
+    write_series(share / "stays", stack())
+    write_series(share / "goes", stack("..."), SeriesInstanceUID="1.3")
+    with closing(sqlite3.connect(box.spool.root / "watched.db", isolation_level=None)) as stored:
+        stored.executescript("create table taken (version primary key); insert into taken values ('from format 1')")
+        watcher = Watcher(share, box.spool, quiet_seconds=0)
+        look(box, watcher)
+        shutil.rmtree(share / "goes")
+        counts = []
+        for days in [100] + [1] * FORGOTTEN_AFTER_DAYS:
+            box.days += days
+            list(watcher.step())
+            counts += stored.execute("select count(*) from taken").fetchone()
+    assert (counts[0], counts[-3:], box.spool.quiet(0)) == (10, [10, 9, 6], {})

@@ -165,13 +165,14 @@ def is_ours(tags: Tags) -> bool:
 def item(**tags: Any) -> Dataset:
     """A data set with these values, by keyword."""
     dataset = Dataset()
-    dataset.update(tags)
+    for keyword, value in tags.items():
+        setattr(dataset, keyword, value)
     return dataset
 
 
 def as_subject(reference: Dataset) -> Dataset:
     """With the patient and study tags that highdicom reads from an object's first source. `stamp` fills them in."""
-    reference.update(dict.fromkeys(_REQUIRED))
+    reference.update(item(**dict.fromkeys(_REQUIRED)))
     return reference
 
 

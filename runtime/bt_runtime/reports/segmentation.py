@@ -60,7 +60,7 @@ def segmentation(frames: Sequence[Frame], mask: NDArray[np.uint8], edition: Edit
     dataset = edition.stamp(_identified(frames[0], edition))
     dataset.FrameOfReferenceUID = source.get("FrameOfReferenceUID") or derived_uid(series_uid, "place")
     dataset.SegmentSequence = [_tumour_segment(edition)]
-    dataset.update(_ONE_BIT_A_PIXEL)
+    dataset.update(item(**_ONE_BIT_A_PIXEL))
     dataset.NumberOfFrames, dataset.Rows, dataset.Columns = planes.shape
     dataset.add_new("PixelData", "OB", np.packbits(planes, bitorder="little").tobytes())
     inherit_losses(dataset, source)

@@ -1,12 +1,17 @@
 """The spool's index in SQLite: each exam's state, which exam owns each instance, and what an exam is known to lack."""
 
+import json
+import logging
 import sqlite3
 import threading
 from collections.abc import Collection, Sequence
+from contextlib import closing
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from bt_runtime.errors import BtError
+
+log = logging.getLogger(__name__)
 
 _SCHEMA = """
 pragma journal_mode = wal;
@@ -27,6 +32,7 @@ create table if not exists instances (name integer primary key, exam integer ref
 create index if not exists by_exam on instances (exam);
 create table if not exists shortfalls (key text, cause text, reason text, noted_at real, primary key (key, cause));
 """
+_COLUMNS = "select tables.name, columns.name from sqlite_master tables, pragma_table_info(tables.name) columns"
 
 
 class Exam(NamedTuple):
@@ -58,6 +64,10 @@ class Catalogue:
     def __init__(self, path: Path) -> None:
         self._lock = threading.RLock()
         try:
+            if path.exists() and _is_damaged(path):
+                log.error("%s is damaged, and is made anew from the spool's files", path.name)
+                for ending in ("-wal", "-shm", ""):
+                    Path(f"{path}{ending}").unlink(missing_ok=True)
             self._database = sqlite3.connect(path, isolation_level=None, check_same_thread=False)
             self._database.executescript(_SCHEMA)
         except sqlite3.Error as error:
@@ -136,8 +146,30 @@ class Catalogue:
                 finally:
                     if durable:
                         self._database.execute("pragma synchronous = normal")
-            except sqlite3.OperationalError as error:  # a full or failing disk, which callers handle as any other
+            except sqlite3.DatabaseError as error:  # a full or failing disk, which callers handle as any other
                 raise OSError(None, f"the catalogue: {error}") from error
+
+
+def _is_damaged(path: Path) -> bool:
+    """A full or failing disk is no damage, and raises."""
+    with closing(sqlite3.connect(path)) as database, closing(sqlite3.connect(":memory:")) as fresh:
+        fresh.executescript(_SCHEMA)
+        database.text_factory = fresh.text_factory = bytes
+        try:
+            if database.execute("pragma integrity_check").fetchall() != [(b"ok",)]:
+                return True
+            if set(database.execute(_COLUMNS)) != set(fresh.execute(_COLUMNS)):
+                return True
+            for *texts, summary in database.execute("select key, failed, delivery, search, summary from exams"):
+                b"".join(filter(None, texts)).decode()
+                json.loads(summary)
+        except sqlite3.OperationalError as error:
+            if "unsupported file format" not in str(error):
+                raise
+            return True
+        except (sqlite3.DatabaseError, TypeError, ValueError):
+            return True
+    return False
 
 
 def _number(name: str) -> int:

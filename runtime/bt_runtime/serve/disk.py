@@ -27,7 +27,7 @@ def claim(root: Path) -> IO[str]:
         raise BtError(f"{root} holds other files; give --spool a new or empty folder")
     root.chmod(0o700)
     path.touch()
-    marker = path.open("r+")
+    marker = path.open("r+", encoding="ascii", errors="replace")
     try:
         fcntl.flock(marker, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
@@ -35,6 +35,8 @@ def claim(root: Path) -> IO[str]:
         raise BtError(f"another bt serve is using {root}") from None
     if (version := marker.read().strip()) not in _READ_VERSIONS:
         marker.close()
+        if not version.isdecimal():
+            raise BtError(f"{path} is damaged; expected the spool's format, so write {FORMAT_VERSION} into it")
         raise BtError(f"{root} has spool format {version}, but this release reads up to {FORMAT_VERSION}; upgrade it")
     marker.seek(0)
     print(FORMAT_VERSION, file=marker, flush=True)

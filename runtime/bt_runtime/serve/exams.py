@@ -13,7 +13,7 @@ from bt_runtime.decision import Result, StudyResult, judge_study
 from bt_runtime.inference.outcome import Kept
 from bt_runtime.reasons import Reason, ReasonCode
 from bt_runtime.scans import Series, Volume, find_series
-from bt_runtime.serve.spool import Record
+from bt_runtime.serve.records import Record
 
 
 class Mask(NamedTuple):

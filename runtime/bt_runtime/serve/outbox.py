@@ -7,6 +7,7 @@ from itertools import islice
 from pathlib import Path
 
 DICOM, WEBHOOK = ".dcm", ".json"  # by its ending, each file is for one destination
+REJECTION = "rejection"
 LONGEST_WAIT_SECONDS = 300
 
 
@@ -63,9 +64,9 @@ class Outbox:
             return list(islice((one for one in self._queues[ending].items() if one[1].not_before <= now), most))
 
 
-def name_for(key: str, revision: int, number: int, ending: str) -> str:
-    """Number 0 is the report, and those after it are pictures, masks among them."""
-    return f"{key}-{revision:04}-{number}{ending}"
+def name_for(key: str, revision: int, part: int | str, ending: str) -> str:
+    """Part 0 is the report, and the numbers after it are pictures, masks among them. There may be a `REJECTION` too."""
+    return f"{key}-{revision:04}-{part}{ending}"
 
 
 def key_of(name: str) -> str:
@@ -77,4 +78,8 @@ def revision_of(name: str) -> int:
 
 
 def is_picture(name: str) -> bool:
-    return not Path(name).stem.endswith("-0")
+    return not (Path(name).stem.endswith("-0") or is_rejection(name))
+
+
+def is_rejection(name: str) -> bool:
+    return name.endswith(REJECTION + DICOM)

@@ -1,12 +1,14 @@
 """The PACS as a destination."""
 
+import io
 import socket
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
-from pydicom import uid
+from pydicom import Dataset, dcmread, uid
+from pydicom.dataelem import RawDataElement
 from pynetdicom import AE
 from pynetdicom.association import Association
 
@@ -14,7 +16,13 @@ from bt_runtime.serve import outbox
 from bt_runtime.serve.config import Config, Peer
 from bt_runtime.serve.sender import Outcome, Unreachable
 
-_CLASSES = (uid.ComprehensiveSRStorage, uid.SecondaryCaptureImageStorage, uid.SegmentationStorage)
+_CLASSES = (
+    uid.ComprehensiveSRStorage,
+    uid.SecondaryCaptureImageStorage,
+    uid.SegmentationStorage,
+    uid.KeyObjectSelectionDocumentStorage,
+)
+_SYNTAXES = (uid.ExplicitVRLittleEndian, uid.ImplicitVRLittleEndian)
 _TIMEOUT_SECONDS = 30
 _TAKEN = (0x0000, 0x0001, 0x0111)  # success, a warning, or it has this one already
 
@@ -27,7 +35,7 @@ class Pacs:
         self._entity = AE(config.ae_title)
         self._entity.connection_timeout = self._entity.dimse_timeout = _TIMEOUT_SECONDS
         for kind in _CLASSES:
-            self._entity.add_requested_context(kind, [uid.ExplicitVRLittleEndian, uid.ImplicitVRLittleEndian])
+            self._entity.add_requested_context(kind, list(_SYNTAXES))
 
     @contextmanager
     def call(self) -> Iterator[Callable[[Path], Outcome]]:
@@ -58,9 +66,24 @@ class Pacs:
         return "no DICOM answer; check its host, its port and whether it uses TLS"
 
 
-def _send(association: Association, path: Path) -> Outcome:
+def _read(path: Path) -> Dataset | None:
+    """None if it is damaged, or it would hold up all the results behind it."""
+    data = path.read_bytes()
     try:
-        status = association.send_c_store(path).get("Status")
+        dataset = dcmread(io.BytesIO(data))
+        last = dataset.get_item("PixelData" if "Rows" in dataset else "ContentSequence")
+        is_whole = isinstance(last, RawDataElement) and len(last.value or b"") == last.length
+        is_known = dataset.SOPClassUID in _CLASSES and dataset.file_meta.TransferSyntaxUID in _SYNTAXES
+        return dataset if is_whole and is_known and dataset.SOPInstanceUID else None
+    except Exception:  # pydicom raises many kinds on damaged input
+        return None
+
+
+def _send(association: Association, path: Path) -> Outcome:
+    if (dataset := _read(path)) is None:
+        return Outcome("refused", "its file in the spool is damaged")
+    try:
+        status = association.send_c_store(dataset).get("Status")
     except RuntimeError:
         return Outcome("unreachable", "it ended the association")
     except ValueError:

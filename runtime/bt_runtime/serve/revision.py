@@ -20,8 +20,10 @@ from bt_runtime.serve.captures import captures
 from bt_runtime.serve.config import Config
 from bt_runtime.serve.exams import Answered, Mask
 from bt_runtime.serve.live import Loaded
+from bt_runtime.serve.records import Record
+from bt_runtime.serve.rejection import rejection_note
 from bt_runtime.serve.reports import reference, report, withdrawal
-from bt_runtime.serve.spool import Record, Spool
+from bt_runtime.serve.spool import Spool
 
 log = logging.getLogger(__name__)
 
@@ -33,59 +35,94 @@ class Revision(NamedTuple):
     files: dict[Path, bytes]
 
 
-def make_revision(
-    spool: Spool,
-    config: Config,
-    model: Loaded,
-    key: str,
-    earlier: Record,
-    known: Record,
-    answered: Answered,
-    heading: Heading | None,
-) -> Revision:
-    """`known` holds the keys of the new record that the caller has worked out."""
-    info, number, folder = model.classifier.info, earlier["revision"] + 1, spool.results / key
-    study = answered.study
-    had_answer = bool(earlier.get("is_withdrawn") or (earlier.get("study") or {}).get("label"))
-    is_withdrawn = study is None or (study.label is None and had_answer)
-    pictures = key_images(study, info, _PICTURE_SIZE) if study else []
+class Draft(NamedTuple):
+    """What the worker has worked out about an exam."""
+
+    key: str
+    earlier: Record
+    fingerprint: str  # of all that its answer follows from
+    images: list[str]
+    heading: Heading | None
+    answered: Answered
+    has_lost_images: bool  # to another exam, so what was sent may show somebody else
+
+
+def make_revision(spool: Spool, config: Config, model: Loaded, draft: Draft) -> Revision:
+    study = draft.answered.study
+    pictures = key_images(study, model.classifier.info, _PICTURE_SIZE) if study else []
+    record = _record(draft, model, pictures, spool.origin(draft.key))
+    number, folder = record["revision"], spool.results / draft.key
     files = {folder / _file(number, index): _jpeg(one) for index, one in enumerate(pictures)}
+    if draft.heading:
+        files[folder / record["heading"]] = draft.heading.to_bytes()
+
+    sent: dict[str, bytes] = {}
+    has_news = draft.earlier["reports"] if record["is_withdrawn"] else study and study.label
+    if config.send_to and draft.heading and has_news:
+        documents = _documents(spool, model, draft, record, pictures)
+        report_reference, *others = (reference(one) for part, one in documents.items() if part != outbox.REJECTION)
+        record["reports"] = [*record["reports"], {"reference": report_reference, "pictures": others}]
+        for part, document in documents.items():
+            sent[outbox.name_for(draft.key, number, part, outbox.DICOM)] = encoded(document)
+    if config.webhook and record["has_had_finding"]:
+        sent[outbox.name_for(draft.key, number, 0, outbox.WEBHOOK)] = _message(draft.key, record)
+    record["is_sent"] = bool(sent)
+    return Revision(record, files | {spool.outbox.folder / name: data for name, data in sent.items()})
+
+
+def _record(draft: Draft, model: Loaded, pictures: list[KeyImage], origin: str | None) -> Record:
+    earlier, heading, study = draft.earlier, draft.heading, draft.answered.study
+    number = earlier["revision"] + 1
+    had_answer = bool(earlier.get("is_withdrawn") or (earlier.get("study") or {}).get("label"))
     facts = study.to_dict() if study else {"series": []}
-    record: Record = known | {
+    return {
+        "fingerprint": draft.fingerprint,
+        "images": draft.images,
+        "series_images": draft.answered.series_images,
         "revision": number,
-        "origin": spool.origin(key) or earlier.get("origin"),
-        "model": f"{info.name} {model.version}",
+        "origin": origin or earlier.get("origin"),
+        "model": f"{model.classifier.info.name} {model.version}",
         "accession_number": heading and heading.text("AccessionNumber"),
         "description": heading and heading.text("StudyDescription"),
-        "is_withdrawn": is_withdrawn,
+        "is_withdrawn": study is None or (study.label is None and had_answer),
         "results": facts.pop("series"),
         "study": facts,
         "key_images": _listed(pictures, number) + _carried_over(earlier, study),
         "heading": heading and f"{number}.dcm",
         "reports": earlier["reports"],
+        # Whoever was told of a finding is also told what became of it.
+        "has_had_finding": bool(earlier.get("has_had_finding") or (study and study.is_tumour)),
     }
-    if heading:
-        files[folder / record["heading"]] = heading.to_bytes()
 
-    sent: list[tuple[bytes, int, str]] = []
-    if config.send_to and heading and (earlier["reports"] if is_withdrawn else study and study.label):
-        replaces = [one["reference"] for one in earlier["reports"]]
-        time = datetime.fromtimestamp(spool.clock())
-        edition = Edition(key, known["fingerprint"], number, time, info, model.version, heading, replaces)
-        if study is None or is_withdrawn:
-            documents = [withdrawal(edition)]
-        else:
-            documents = [report(study, pictures, edition), *captures(study, pictures, edition)]
-            documents += _segmentations(answered.masks, edition)
-        record["reports"] = [*earlier["reports"], {"reference": reference(documents[0])}]
-        sent += [(encoded(one), index, outbox.DICOM) for index, one in enumerate(documents)]
-    # Whoever was told of a finding is also told what became of it.
-    record["has_had_finding"] = bool(earlier.get("has_had_finding") or (study and study.is_tumour))
-    if config.webhook and record["has_had_finding"]:
-        sent.append((_message(key, record), 0, outbox.WEBHOOK))
-    record["is_sent"] = bool(sent)
-    files |= {spool.outbox.folder / outbox.name_for(key, number, index, ending): data for data, index, ending in sent}
-    return Revision(record, files)
+
+def _documents(
+    spool: Spool, model: Loaded, draft: Draft, record: Record, pictures: list[KeyImage]
+) -> dict[int | str, Dataset]:
+    """What the PACS gets, by its part of the revision."""
+    assert draft.heading
+    study, earlier_reports = draft.answered.study, draft.earlier["reports"]
+    edition = Edition(
+        key=draft.key,
+        content=draft.fingerprint,
+        revision=record["revision"],
+        time=datetime.fromtimestamp(spool.clock()),
+        info=model.classifier.info,
+        model_version=model.version,
+        heading=draft.heading,
+        replaces=[one["reference"] for one in earlier_reports],
+    )
+    if study is None or record["is_withdrawn"]:
+        told = [withdrawal(edition)]
+    else:
+        told = [report(study, pictures, edition), *captures(study, pictures, edition)]
+        told += _segmentations(draft.answered.masks, edition)
+    documents: dict[int | str, Dataset] = dict(enumerate(told))
+
+    replaces_unsent_note = any(map(outbox.is_rejection, spool.outbox.names_of(draft.key)))
+    if earlier_reports and (draft.has_lost_images or replaces_unsent_note):
+        rejected = [each for one in earlier_reports for each in (one["reference"], *one.get("pictures", ()))]
+        documents[outbox.REJECTION] = rejection_note(rejected, edition)
+    return documents
 
 
 def _segmentations(masks: list[Mask], edition: Edition) -> Iterator[Dataset]:

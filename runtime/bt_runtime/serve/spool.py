@@ -2,6 +2,7 @@
 
     format               the layout's version; also the lock
     catalogue.db         each exam's state
+    watched.db           which of the watched folder's files were taken
     incoming/            instances as they arrive
     series/KEY/images/   what was received of an exam
     results/KEY.json     its answers, and the images that they are for; writing it commits a revision
@@ -22,14 +23,13 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 from bt_runtime.serve import disk, summary
 from bt_runtime.serve.catalogue import Catalogue
 from bt_runtime.serve.intake import Arrival
-from bt_runtime.serve.outbox import Outbox, key_of, revision_of
-
-Record = dict[str, Any]
+from bt_runtime.serve.outbox import Outbox, is_rejection, key_of, revision_of
+from bt_runtime.serve.records import Record, blank_record, parse_record
 
 _RESERVE_BYTES = 64 * 2**20  # of the disk, so that results can be written when images no longer can
 
@@ -77,19 +77,25 @@ class Spool:
                 self.delete_images(spare[0].key)
             return True
 
-    def store(self, arrival: Arrival, may_exceed: bool = False) -> None:
+    def store(self, arrival: Arrival) -> None:
         """Returns once the file would survive a power cut. Raises OSError if there is no room."""
-        key, cause = arrival.exam, f"refused {arrival.name}"
+        key, cause = arrival.exam, _until_stored(arrival.name)
         stream, size = arrival.file.open()
         with stream, self.holding(key):
             try:
-                if not (may_exceed or self.has_room(size)):
+                if not self.has_room(size):
                     raise OSError(errno.ENOSPC, "the spool or its disk is full")
                 self._write(arrival, stream, size)
             except OSError:
                 self.add_shortfall(key, cause, "the spool could not take some of its images")
                 raise
             self.catalogue.remove_shortfall(key, cause)
+
+    def file_again(self, arrival: Arrival) -> None:
+        """Store a file that is in the spool already. That takes no more room, and ends no shortfall."""
+        stream, size = arrival.file.open()
+        with stream, self.holding(arrival.exam):
+            self._write(arrival, stream, size)
 
     def _write(self, arrival: Arrival, stream: IO[bytes], size: int) -> None:
         key, folder = arrival.exam, self.series / arrival.exam / "images"
@@ -147,6 +153,10 @@ class Spool:
             if self.catalogue.get(key):
                 self.touch(key)
 
+    def doubt_until_stored(self, key: str, name: str, reason: str) -> None:
+        """The exam's next answers are `uncertain`, until this instance has come again."""
+        self.catalogue.add_shortfall(key, _until_stored(name), reason, self.clock())
+
     def remove_shortfall(self, key: str, cause: str) -> None:
         """The exam is answered again without it."""
         with self.lock:
@@ -177,7 +187,7 @@ class Spool:
     def record(self, key: str) -> Record:
         """Raises ValueError if it is damaged."""
         path = self.results / f"{key}.json"
-        return dict(json.loads(path.read_bytes())) if path.exists() else {"revision": 0, "results": [], "reports": []}
+        return parse_record(path.read_bytes()) if path.exists() else blank_record()
 
     def attempts(self, key: str) -> int:
         return disk.size_bytes(self.series / key / "attempts")
@@ -228,12 +238,13 @@ class Spool:
         assert exam
         try:
             record = self.record(key)
-        except ValueError:  # the worker will set it aside
+        except ValueError:  # the worker will make it anew
             return
         if not exam.is_legacy:
             has_nothing_to_withdraw = record.get("is_withdrawn") and not exam.was_offered
             for name in self.outbox.names_of(key):
-                if revision_of(name) != record["revision"] or has_nothing_to_withdraw:
+                has_nothing_to_reject = is_rejection(name) and not exam.was_offered
+                if revision_of(name) != record["revision"] or has_nothing_to_withdraw or has_nothing_to_reject:
                     self.outbox.remove(name)
             for path in set((self.results / key).glob("*")) - {self.results / key / n for n in summary.files(record)}:
                 path.unlink()
@@ -349,3 +360,8 @@ class Spool:
         failed = [self.failed / exam.failed] if exam and exam.failed else []
         waiting = [self.outbox.folder / name for name in self.outbox.names_of(key)]
         return [self.series / key, self.results / key, self.results / f"{key}.json", *failed, *waiting]
+
+
+def _until_stored(name: str) -> str:
+    """The cause of a shortfall that ends when this instance is stored."""
+    return f"refused {name}"

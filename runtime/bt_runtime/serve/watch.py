@@ -3,7 +3,6 @@
 import io
 import logging
 import os
-import sqlite3
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack
@@ -20,15 +19,10 @@ from bt_runtime.serve import metrics
 from bt_runtime.serve.disk import digest
 from bt_runtime.serve.intake import Arrival, dicom_arrival, other_arrival
 from bt_runtime.serve.spool import Spool
+from bt_runtime.serve.taken import Taken
 
 log = logging.getLogger(__name__)
 
-_SCHEMA = """
-pragma journal_mode = wal;
-pragma synchronous = normal;
-create table if not exists taken (version primary key);
-create table if not exists damaged (version primary key);
-"""
 _UNFINISHED = "files beside it in the watched folder are empty, damaged or still being written"
 
 
@@ -46,11 +40,7 @@ class Watcher:
     def __init__(self, folder: Path, spool: Spool, quiet_seconds: float) -> None:
         self._folder, self._spool, self._quiet_seconds = folder, spool, quiet_seconds
         self._mount = _mount_of(folder)
-        try:
-            self._known = sqlite3.connect(spool.root / "watched.db", isolation_level=None, check_same_thread=False)
-            self._known.executescript(_SCHEMA)
-        except sqlite3.Error as error:
-            raise BtError(f"can't use {spool.root / 'watched.db'}: {error}") from error
+        self._taken = Taken(spool.root / "watched.db")
         self._waiting: dict[str, _Waiting] = {}  # by path
         self._troubles: set[str] = set()
 
@@ -59,10 +49,13 @@ class Watcher:
         if not self._folder.is_dir() or _mount_of(self._folder) != self._mount:
             raise BtError("the watched folder is gone")
         earlier, self._waiting, self._troubles = self._waiting, {}, set()
+        is_new_day = self._taken.begin_day(self._spool.clock())
         for folder, paths in self._folders():
             yield from self._look_at(folder, paths, earlier)
         if self._troubles:
             raise BtError(f"some of the watched folder can't be taken: {', '.join(sorted(self._troubles))}")
+        if is_new_day:
+            self._taken.forget_missing()
 
     def _folders(self) -> Iterator[tuple[str, list[str]]]:
         """Links are followed, and each folder is visited once."""
@@ -101,8 +94,8 @@ class Watcher:
         """Whether the file is no cause for doubt, and the DICOM exams that it was filed under just now."""
         status, now = os.stat(path), time.monotonic()
         version = digest(f"{path} {status.st_size} {status.st_mtime_ns}")
-        if self._is_in("taken", version):
-            return not self._is_in("damaged", version), set()
+        if self._taken.note_if_taken(version):
+            return not self._taken.is_damaged(version), set()
         if waited is None or waited.version != version:
             waited = _Waiting(version, now, has_changed=waited is not None)
         elif now - waited.since >= self._quiet_seconds:
@@ -130,8 +123,7 @@ class Watcher:
             if self._spool.catalogue.get(failure):  # it was half written before
                 self._spool.delete(failure)
             metrics.INSTANCES.labels("stored" if arrival else "passed over").inc()
-        for table in ("taken",) if is_sound else ("damaged", "taken"):
-            self._known.execute(f"insert or ignore into {table} values (?)", (version,))
+        self._taken.add(version, is_damaged=not is_sound)
         return is_sound, exams
 
     def _arrival(self, file: File) -> Arrival | None:
@@ -153,9 +145,6 @@ class Watcher:
             (joined,) = files_in_stream(file.source, io.BytesIO(_as_one_file(read_whole(file, kind, detached))))
             return other_arrival(joined, file.source)
         return other_arrival(file, file.source)
-
-    def _is_in(self, table: str, version: str) -> bool:
-        return bool(self._known.execute(f"select 1 from {table} where version = ?", (version,)).fetchone())
 
 
 def _mount_of(folder: Path) -> Path:

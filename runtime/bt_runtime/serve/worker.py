@@ -7,12 +7,14 @@ from collections.abc import Iterator
 from bt_runtime.errors import ScanError
 from bt_runtime.reports.heading import Heading
 from bt_runtime.serve import metrics
+from bt_runtime.serve.adoption import beside_format_1
 from bt_runtime.serve.config import Config
 from bt_runtime.serve.disk import digest
 from bt_runtime.serve.exams import answer_exam
 from bt_runtime.serve.live import LiveModel
-from bt_runtime.serve.revision import Revision, make_revision
-from bt_runtime.serve.spool import Record, Spool
+from bt_runtime.serve.records import Record, blank_record
+from bt_runtime.serve.revision import Draft, Revision, make_revision
+from bt_runtime.serve.spool import Spool
 
 log = logging.getLogger(__name__)
 
@@ -42,11 +44,7 @@ class Worker:
 
     def _advance(self, key: str, changed: float) -> None:
         spool = self._spool
-        try:
-            earlier = spool.record(key)
-        except ValueError:
-            self._set_aside(key, changed, f"results/{key}.json is damaged")
-            return
+        earlier = self._earlier_record(key)
         if (attempt := spool.count_attempt(key)) > MAX_ATTEMPTS:
             self._set_aside(key, changed, f"the service stopped while classifying it, {MAX_ATTEMPTS} times")
             return
@@ -69,11 +67,24 @@ class Worker:
         else:
             spool.forget_attempts(key)
 
+    def _earlier_record(self, key: str) -> Record:
+        """If it is damaged, the exam is answered from the images that are here, but never again with `ok`."""
+        try:
+            return self._spool.record(key)
+        except ValueError:
+            log.error("results/%s.json is damaged, and is made anew", key)
+            catalogue = self._spool.catalogue
+            catalogue.add_shortfall(key, "record", "its earlier answer is damaged", self._spool.clock())
+            exam = catalogue.get(key)
+            return blank_record(exam.revision if exam else 0)
+
     def _revision(self, key: str, earlier: Record) -> Revision | None:
         """None if there is nothing new to say."""
         spool, model, images = self._spool, self._model.current, self._spool.images(key)
         if not (images or earlier["revision"]):
             return None
+        if not (images or "fingerprint" in earlier):
+            raise ScanError("its earlier answer is damaged, and its images are gone; send it again")
         had = {name for names in earlier.get("series_images", {}).values() for name in names}
         moved, shortfalls = spool.catalogue.moved_from(key, had), spool.catalogue.shortfalls(key).values()
         heading = Heading.of_images(images)
@@ -92,10 +103,12 @@ class Worker:
             return None
 
         answered = answer_exam(model.classifier, images, earlier, moved, shortfalls, with_masks)
+        if answered.study:
+            answered = answered._replace(study=beside_format_1(spool, answered.study))
         if answered.study and not earlier["revision"] and all(one.status == "error" for one in answered.study.series):
             raise ScanError(f"none of it can be read: {answered.study.reason}")
-        record = {"fingerprint": fingerprint, "images": names, "series_images": answered.series_images}
-        return make_revision(spool, self._config, model, key, earlier, record, answered, heading)
+        draft = Draft(key, earlier, fingerprint, names, heading, answered, has_lost_images=bool(moved))
+        return make_revision(spool, self._config, model, draft)
 
     def _set_aside(self, key: str, changed: float, reason: str) -> None:
         if folder := self._spool.set_aside(key, reason, changed):
