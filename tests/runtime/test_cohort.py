@@ -77,6 +77,26 @@ def test_a_series_that_has_grown_is_answered_again_and_other_lines_stay(tmp_path
     assert [len(json.loads(line)["slices"] or "1") for line in arguments[2].read_text().splitlines()] == [1, 5]
 
 
+def test_a_changed_file_a_damaged_line_and_a_missing_mask_are_answered_again(tmp_path):
+    def resumed(*options):
+        said = predict(tmp_path / "in", "--resume", "--output", output, *options).stderr
+        results = [json.loads(line) for line in output.read_text().splitlines()]
+        return re.findall(r"resuming after (\d+)", said), [(one["label"], bool(one["mask"])) for one in results]
+
+    output = tmp_path / "out.jsonl"
+    write_series(tmp_path / "in/a", stack("....."))
+    shutil.make_archive(tmp_path / "in/b", "zip", write_series(tmp_path / "b", stack("....."), StudyInstanceUID="1.4"))
+    put(tmp_path / "in/c.png", encoded(head(lesion=False)))
+    put(tmp_path / "in/d.png", encoded(head(2, lesion=True)))
+    resumed()
+    write_series(tmp_path / "in/a", stack(".TTT."))
+    shutil.make_archive(tmp_path / "in/b", "zip", write_series(tmp_path / "b", stack(".TTT."), StudyInstanceUID="1.4"))
+    output.write_text(output.read_text().replace('"label": "meningioma"', '"label": "notumor"'))
+    labels = ["meningioma", "meningioma", "notumor", "meningioma"]
+    assert resumed() == (["1"], [(label, False) for label in labels])
+    assert resumed("--masks", tmp_path / "masks") == ([], [(label, True) for label in labels])
+
+
 @pytest.mark.parametrize(("name", "text"), [("a.csv", b""), ("a.jsonl", b"my notes"), ("a.jsonl", b'{"a": 1}\n')])
 def test_resuming_never_harms_another_file(tmp_path, name, text):
     done = predict(tmp_path, "--resume", "--output", put(tmp_path / name, text))

@@ -80,7 +80,7 @@ def test_a_disk_that_fills_up_loses_nothing(tmp_path, resume):
         "bt", *arguments, cwd=tmp_path, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (2000,) * 2)
     )
     assert (done.returncode, done.stderr.endswith("File too large\n")) == (2, True)
-    assert sorted(os.listdir(tmp_path)) == [".r.jsonl.model", "r.jsonl"] * len(resume) + ["scans"]
+    assert sorted(os.listdir(tmp_path)) == [".r.jsonl.model", ".r.jsonl.seals", "r.jsonl"] * len(resume) + ["scans"]
     assert run("bt", *arguments, cwd=tmp_path).returncode == 0
     assert [row["source"] for row in json_lines((tmp_path / "r.jsonl").read_text())] == [
         f"scans/{seed:02}.png" for seed in range(20)

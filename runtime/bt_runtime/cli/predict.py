@@ -87,9 +87,9 @@ def _cohort(
 
     by_study = options.by == "study"
     units = run.into_units(series, by_study)
-    journal = Journal(options.output, units, model, by_study) if options.resume else None
-    left = [(number, unit) for number, unit in enumerate(units) if not (journal and number in journal.done)]
-    if journal and journal.done:
+    journal = Journal(options.output, model, by_study, options.masks) if options.resume else None
+    left = journal.left_of(units) if journal else enumerate(units)
+    if journal and journal.counts:
         progress.counts.statuses += journal.counts
         say(f"resuming after {journal.counts.total()} results")
     if classifier:

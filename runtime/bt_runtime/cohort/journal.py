@@ -1,115 +1,138 @@
-"""An output of JSON lines that is written as the run goes, and that the next run carries on."""
+"""An output of JSON lines that is written as the run goes, and that the next run carries on.
 
-import json
+Two hidden files lie beside it. NAME.model holds the model's checksum. NAME.seals holds a hash for each unit, of its
+lines and of the files that they were made from, by which a file that has changed since is noticed.
+"""
+
+import hashlib
 import os
-from collections import Counter, defaultdict
+import pickle
+import tempfile
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import IO, NamedTuple
 
+from bt_runtime.cohort.lines import Line, StoredLines
 from bt_runtime.cohort.run import Unit
 from bt_runtime.decision import AnyResult
 from bt_runtime.errors import BtError
 from bt_runtime.model import Model
-from bt_runtime.reasons import ReasonCode
 from bt_runtime.reports.tables import json_line
-from bt_runtime.scans import Series
 from bt_runtime.support import atomic_write
 
+_NO_UNIT = -1
+_IN_MEMORY_BYTES = 2**22  # of the units that wait; more go to a file without a name
 
-class _Line(NamedTuple):
-    unit: int  # -1 if its files are not among this run's
+
+class _Span(NamedTuple):
+    """Some bytes of the output."""
+
+    unit: int  # `_NO_UNIT` if its files are not among this run's
     offset: int
     length: int
 
 
 class Journal:
-    """A unit is done if the output names all its files, and none as unreadable. Others are answered again."""
+    """A unit is done if the output answers all its files as they are now, and none as unreadable or incomplete."""
 
-    def __init__(self, path: Path, units: Sequence[Unit], model: Model, by_study: bool) -> None:
-        self._path, self._classes, self._by_study = path, list(model.info.classes), by_study
+    def __init__(self, path: Path, model: Model, by_study: bool, masks: Path | None) -> None:
+        self._path, self._model, self._by_study, self._masks = path, model, by_study, masks
+        self._model_path, self._seals_path = (path.with_name(f".{path.name}.{name}") for name in ("model", "seals"))
         if path.exists() and not path.is_file():
             raise BtError(f"{path} is not a regular file, so it can't be resumed")
-        stamp = path.with_name(f".{path.name}.model")
-        if path.exists() and stamp.exists() and stamp.read_text() != model.checksum:
+        if path.exists() and self._model_path.exists() and self._model_path.read_bytes() != model.checksum.encode():
             raise BtError(f"{path} holds the answers of another model; give another --output")
-        owners: defaultdict[str, list[int]] = defaultdict(list)
-        wanted = [{source for series in unit for source in _files_of(series)} for unit in units]
-        for number, files in enumerate(wanted):
-            for source in files:
-                owners[source].append(number)
-        self._lines: list[_Line] = []
-        named: defaultdict[int, set[str]] = defaultdict(set)
-        statuses: defaultdict[int, list[str]] = defaultdict(list)
-        for offset, length, result in self._stored():
-            sources, has_error = _named_in(result)
-            first = next((source for source in sources if source in owners), sources[0])
-            # A file that is given twice has two units, and each takes the first line that it lacks.
-            holders = owners.get(first, [-1])
-            number = next((one for one in holders if first not in named[one]), holders[-1])
-            named[number].update(sources)
-            statuses[number].append("error" if has_error else result["status"])
-            self._lines.append(_Line(number, offset, length))
-        self.done = {n for n, files in enumerate(wanted) if named[n] >= files and "error" not in statuses[n]}
-        self.counts = Counter(status for number in self.done for status in statuses[number])
-        self._rewrite([line for line in self._lines if line.unit < 0 or line.unit in self.done])
-        with atomic_write(stamp, "w") as stream:
-            stream.write(model.checksum)
+        self.counts = Counter[str]()  # the statuses of what is done
+        self._spans: list[_Span] = []
+        self._states: dict[int, bytes] = {}  # for the units that are being answered
+
+    def left_of(self, units: Iterable[Unit]) -> Iterator[tuple[int, Unit]]:
+        """Those that are not done, with their numbers. When it returns, the output has lost their earlier lines."""
+        self._path.touch()
+        waiting = tempfile.SpooledTemporaryFile(_IN_MEMORY_BYTES, dir=str(self._path.parent))  # noqa: SIM115 - `_loaded` closes it
+        with closing(StoredLines(self._path, self._model.info.classes, self._by_study)) as stored:
+            earlier_seals = set(self._seals_path.read_bytes().split()) if self._seals_path.exists() else None
+            seals = []
+            for number, unit in enumerate(units):
+                state = self._state_of(unit)
+                lines = stored.take(_files_of(unit), 1 if self._by_study else len(unit))
+                seal = _seal(state, b"".join(line.data for line in lines))
+                if self._is_answer(lines, unit) and (earlier_seals is None or seal in earlier_seals):
+                    self._spans += [_Span(number, line.offset, len(line.data)) for line in lines]
+                    self.counts.update(line.status for line in lines)
+                    seals.append(seal)
+                else:
+                    pickle.dump((number, unit, state), waiting)
+            others = [_Span(_NO_UNIT, offset, length) for offset, length in stored.unasked()]
+        self._rewrite(others + self._spans)
+        with atomic_write(self._model_path, "w") as stream:
+            stream.write(self._model.checksum)
+        # The other lines may be some later run's own again.
+        with atomic_write(self._seals_path) as stream:
+            stream.writelines(seal + b"\n" for seal in {*seals, *(earlier_seals or () if others else ())})
+        return self._loaded(waiting)
 
     def extend(self, results: Iterable[tuple[int, Sequence[AnyResult]]]) -> Iterator[AnyResult]:
         """Append each unit's results, pass them on, and at the end put the lines in input order."""
-        with self._path.open("ab") as stream:
+        with self._path.open("ab") as stream, self._seals_path.open("ab") as seals:
             for number, its_results in results:
                 data = "".join(map(json_line, its_results)).encode()
-                self._lines.append(_Line(number, stream.tell(), len(data)))
+                seals.write(_seal(self._states.pop(number), data) + b"\n")
+                seals.flush()
+                self._spans.append(_Span(number, stream.tell(), len(data)))
                 stream.write(data)
                 stream.flush()
                 yield from its_results
+            os.fsync(seals.fileno())
             os.fsync(stream.fileno())
-        if self._lines != sorted(self._lines):
-            self._rewrite(sorted(self._lines))
+        if self._spans != sorted(self._spans):
+            self._rewrite(sorted(self._spans))
 
-    def _stored(self) -> Iterator[tuple[int, int, dict[str, Any]]]:
-        self._path.touch()
-        with self._path.open("rb") as stream:
-            offset = 0
-            for number, line in enumerate(stream, 1):
-                if not line.endswith(b"\n") and b'{"source": '.startswith(line[:11]):  # cut off as it was written
-                    return
-                try:
-                    result = json.loads(line)
-                    keys = {"source", "status", "series" if self._by_study else "slices"}
-                    fits = keys <= set(result) and list(result["probabilities"] or self._classes) == self._classes
-                except (ValueError, TypeError, KeyError):
-                    fits = False
-                if not fits:
-                    raise BtError(
-                        f"line {number} of {self._path} is not this model's JSON result for a "
-                        f"{'study' if self._by_study else 'series'}; give another --output"
-                    )
-                yield offset, len(line), result
-                offset += len(line)
+    def _is_answer(self, lines: Sequence[Line], unit: Unit) -> bool:
+        named = {source for line in lines for source in line.sources}
+        is_whole = len(lines) == (1 if self._by_study else len(unit)) and named >= _files_of(unit)
+        return is_whole and not any(line.has_error for line in lines)
 
-    def _rewrite(self, lines: list[_Line]) -> None:
-        self._lines = []
+    def _state_of(self, unit: Unit) -> bytes:
+        """Stands for its files as they are now, and for where its masks go."""
+        versions = [(source, _version(source)) for source in sorted(_files_of(unit))]
+        return hashlib.sha256(ascii((versions, self._masks and str(self._masks))).encode()).digest()
+
+    def _loaded(self, waiting: IO[bytes]) -> Iterator[tuple[int, Unit]]:
+        with waiting:
+            end = waiting.tell()
+            waiting.seek(0)
+            while waiting.tell() < end:
+                number, unit, state = pickle.load(waiting)
+                self._states[number] = state
+                yield number, unit
+
+    def _rewrite(self, spans: list[_Span]) -> None:
+        self._spans = []
         with self._path.open("rb") as source, atomic_write(self._path) as stream:
-            for line in lines:
-                source.seek(line.offset)
-                self._lines.append(line._replace(offset=stream.tell()))
-                stream.write(source.read(line.length))
+            for span in spans:
+                source.seek(span.offset)
+                self._spans.append(span._replace(offset=stream.tell()))
+                stream.write(source.read(span.length))
 
 
-def _files_of(series: Series) -> list[str]:
+def _files_of(unit: Unit) -> set[str]:
     """A folder without scans has only its own name."""
-    return [file.source for file in series.files] or [series.source]
+    return {source for series in unit for source in [file.source for file in series.files] or [series.source]}
 
 
-def _named_in(result: dict[str, Any]) -> tuple[list[str], bool]:
-    """The files that a stored result is for, and whether any could not be read or was missing."""
-    sources, has_error = [], False
-    for series in result.get("series", [result]):
-        parts = series["slices"] or [series]
-        sources += [*series.get("other_files", ()), *(part["source"] for part in parts)]
-        has_error |= any(part["status"] == "error" for part in parts)
-        has_error |= ReasonCode.INCOMPLETE in series.get("reason_codes", ())
-    return sources, has_error
+def _version(source: str) -> tuple[int, int] | None:
+    """Its size and time; for a member of a zip, those of the zip."""
+    try:
+        status = os.stat(source)
+    except NotADirectoryError:
+        return _version(os.path.dirname(source))
+    except (OSError, ValueError):
+        return None
+    return status.st_size, status.st_mtime_ns
+
+
+def _seal(state: bytes, lines: bytes) -> bytes:
+    return hashlib.sha256(state + lines).hexdigest()[:24].encode()

@@ -1,7 +1,8 @@
 """Answer numbered units, here or on a Dask cluster. Either way the results come in the units' order."""
 
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections import deque
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 from itertools import chain, groupby, islice
@@ -16,7 +17,7 @@ from bt_runtime.scans import Series, into_studies
 from bt_runtime.support import ordered_map
 
 Unit = list[Series]  # what is done or not done as a whole
-Numbered = Sequence[tuple[int, Unit]]
+Numbered = Iterable[tuple[int, Unit]]
 Answered = tuple[int, list[Result]]
 
 _FILES_A_TASK = 128
@@ -24,18 +25,26 @@ _TIMEOUT_SECONDS = 15
 _of_this_thread = threading.local()
 
 
-def into_units(series: Iterable[Series], by_study: bool) -> list[Unit]:
+def into_units(series: Iterable[Series], by_study: bool) -> Iterator[Unit]:
     """Studies, or else series. The parts of one DICOM series stay together, because they can share files."""
     if by_study:
-        return list(into_studies(series))
+        return into_studies(series)
     same_series = groupby(series, lambda one: (one.study, one.series_uid) if one.frames else object())
-    return [list(parts) for _, parts in same_series]
+    return (list(parts) for _, parts in same_series)
 
 
 def here(classifier: Classifier, units: Numbered, masks: Path | None) -> Iterator[Answered]:
-    results = classifier.predict_series((series for _, unit in units for series in unit), masks=masks)
-    for number, unit in units:
-        yield number, list(islice(results, len(unit)))
+    begun: deque[tuple[int, int]] = deque()  # each unit's number and size; the classifier reads ahead
+
+    def all_series() -> Iterator[Series]:
+        for number, unit in units:
+            begun.append((number, len(unit)))
+            yield from unit
+
+    results = classifier.predict_series(all_series(), masks=masks)
+    for first in results:
+        number, size = begun.popleft()
+        yield number, [first, *islice(results, size - 1)]
 
 
 def on_cluster(address: str, choice: Choice, model: Model, units: Numbered, masks: Path | None) -> Iterator[Answered]:
