@@ -2,14 +2,16 @@ PYTHON ?= python3
 LEAN := .venv-demo
 FULL := .venv
 
-.PHONY: demo test lint
+.PHONY: demo test lint pictures
 
 demo: $(LEAN)/installed
-	@$(LEAN)/bin/python -m bt_bench.samples demo
-	@echo "Two generated heads and two pictures, which are not scans of anyone:"
-	@$(LEAN)/bin/bt predict demo
+	@$(LEAN)/bin/python -m bt_bench.demo demo
+	@echo "Two generated exams of three series each, which are not scans of anyone:"
+	@$(LEAN)/bin/bt predict demo/exams --by study --report demo/report.html
+	@echo "Open demo/report.html in a browser to see the outlines."
 	@echo
-	@$(LEAN)/bin/bt-bench --batch-sizes 1,8 --seconds 0.5
+	@echo "How fast this machine answers such exams:"
+	@$(LEAN)/bin/bt-bench --work exam --data demo/exams --seconds 0.5
 
 # Two workers share the cores, so idle threads must sleep rather than spin.
 test: $(FULL)/installed
@@ -19,6 +21,9 @@ lint: $(FULL)/installed
 	$(FULL)/bin/ruff check .
 	$(FULL)/bin/ruff format --check .
 	$(FULL)/bin/mypy
+
+pictures: $(FULL)/installed
+	$(FULL)/bin/python docs/pictures/make.py
 
 $(LEAN)/installed: pyproject.toml
 	$(PYTHON) -m venv $(LEAN)

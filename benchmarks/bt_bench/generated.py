@@ -40,7 +40,9 @@ def write_series(folder: Path, count: int, study_uid: str | None = None, size: i
     return write_dicom(folder, *_head(count, size), study_uid)
 
 
-def write_dicom(folder: Path, voxels: NDArray[Any], affine: NDArray[Any], study_uid: str | None = None) -> Path:
+def write_dicom(
+    folder: Path, voxels: NDArray[Any], affine: NDArray[Any], study_uid: str | None = None, **tags: object
+) -> Path:
     """12-bit voxels with a NIfTI affine, as a file for each slice, with about as many tags as a scanner writes."""
     placement = RAS_TO_LPS @ affine
     steps_mm = np.linalg.norm(placement[:3, :2], axis=0)
@@ -50,10 +52,12 @@ def write_dicom(folder: Path, voxels: NDArray[Any], affine: NDArray[Any], study_
     dataset.ImageOrientationPatient = (placement[:3, :2] / steps_mm).T.ravel().round(6).tolist()
     dataset.PixelSpacing = steps_mm[::-1].round(4).tolist()
     dataset.PatientID, dataset.EchoTime = "phantom", 3
+    for keyword, value in tags.items():
+        setattr(dataset, keyword, value)
     block = dataset.private_block(0x0019, "filler", create=True)
     for element in range(100):
         block.add_new(element, "LO", "some value")
-    folder.mkdir(parents=True)
+    folder.mkdir(parents=True, exist_ok=True)
     for index, pixels in enumerate(voxels.T):
         dataset.set_pixel_data(pixels, "MONOCHROME2", 12)
         dataset.InstanceNumber = index + 1

@@ -1,13 +1,12 @@
 """The files that a benchmark reads: the user's, or generated ones."""
 
-import argparse
 import random
 from pathlib import Path
 
 import cv2
 
 from bt_runtime import BtError
-from bt_runtime.phantom import head_phantom, head_volume
+from bt_runtime.phantom import head_phantom
 from bt_runtime.scans import find_series, into_studies, is_scan
 
 _ENDINGS = (".jpg", ".jpeg", ".png", ".tif", ".tiff", ".bmp")
@@ -47,18 +46,3 @@ def write_phantoms(folder: Path, count: int) -> None:
     for number in range(count):
         name = f"phantom-{number:03}-{'with' if number % 2 else 'without'}-mass.jpg"
         (folder / name).write_bytes(jpegs[number % _DISTINCT])
-
-
-def write_demo(folder: Path) -> None:
-    """Two pictures and two whole heads. One of each has a mass."""
-    import nibabel  # it is slow to load, and no benchmark needs it
-
-    write_phantoms(folder, 2)
-    for name, lesion_mm in (("head-without-mass", 0), ("head-with-mass", 30)):
-        nibabel.Nifti1Image(*head_volume(lesion_mm=lesion_mm)).to_filename(folder / f"{name}.nii.gz")
-
-
-if __name__ == "__main__":
-    _parser = argparse.ArgumentParser(description="Write generated head phantoms, which are not scans of anyone.")
-    _parser.add_argument("folder", type=Path)
-    write_demo(_parser.parse_args().folder)

@@ -1,6 +1,6 @@
 /* Classify brain MRI with a file from `bt-export firmware`. A research aid, not a medical device.
  *
- * docs/firmware.md is the reference. No function exits, prints or keeps a pointer that it was given.
+ * docs/c-library.md is the reference. No function exits, prints or keeps a pointer that it was given.
  */
 #ifndef BT_EDGE_H
 #define BT_EDGE_H

@@ -2,7 +2,7 @@
  *
  *     classify MODEL.onnx FILE.raw...
  *
- * docs/firmware.md describes the files and the lines.
+ * docs/c-library.md describes the files and the lines.
  */
 #include <stdio.h>
 #include <stdlib.h>

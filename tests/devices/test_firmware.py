@@ -9,7 +9,8 @@ from tests.helpers import ROOT
 
 def test_the_python_path_needs_no_threads_files_or_home():
     """The manual's example, on a read-only root."""
-    code = (ROOT / "docs/firmware.md").read_text().split("```python\n")[1].partition("```")[0]
+    section = (ROOT / "docs/python.md").read_text().partition("## On a device")[2]
+    code = section.split("```python\n")[1].partition("```")[0]
     watching = """
 import sys
 touched = []

@@ -84,6 +84,15 @@ def test_a_cpp_program_finds_it_with_pkg_config_and_is_clean_under_the_sanitizer
     assert done.stdout + done.stderr == ""
 
 
+def test_the_guides_program_runs(sanitized, firmware_of, tmp_path, monkeypatch):
+    code = re.search(r"```c\n(.*?)```", (ROOT / "docs/firmware.md").read_text(), re.DOTALL)[1]
+    flags = run("pkg-config", "--cflags", "--libs", "bt_edge", PKG_CONFIG_PATH=str(sanitized / "lib/pkgconfig")).stdout
+    monkeypatch.chdir(firmware_of().parent)
+    options = shlex.split(f"{STRICT} {SANITIZERS} {flags}")
+    run("cc", put(tmp_path / "main.c", code.encode()), *options, "-o", tmp_path / "main")
+    assert run(tmp_path / "main").stdout == "rejected -\n"
+
+
 def test_a_cpp_program_finds_the_static_library_with_cmake_and_its_memory_is_flat(ort, firmware_of, released, tmp_path):
     prefix = installed(ort, tmp_path / "prefix", "-DBUILD_SHARED_LIBS=OFF")
     project = f"""
@@ -129,7 +138,7 @@ def test_the_header_names_the_graphs_numbers():
     assert re.findall(r"BT_EDGE_REASON_(\w+) = 1 << (\d+)", header) == reasons
     assert re.findall(r"BT_EDGE_STATUS_(\w+) = (\d)", header) == [(s.upper(), str(n)) for n, s in enumerate(STATUSES)]
     assert re.findall(r'"(\w+)"', source.partition("*bt_edge_status_name")[2]) == [*STATUSES, *REASONS]
-    manual = (ROOT / "docs/firmware.md").read_text()
+    manual = (ROOT / "docs/c-library.md").read_text()
     assert [name for name in re.findall(r"(bt_edge_\w+)\(", header) if name not in manual] == []
 
 
