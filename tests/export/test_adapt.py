@@ -156,6 +156,17 @@ def test_the_file_names_no_scan(toy, tuned):
     assert not [word for word in (b"patient0", b"id0", b"site.csv", bytes(tuned.parent)) if word in model.data]
 
 
+def test_evaluate_knows_the_sites_scans_by_the_file_beside_the_model(tuned, tmp_path, capsys):
+    def said(model):
+        assert main(list(map(str, ["evaluate", model, "--data", data, "--quick", "--output", tmp_path / "out"]))) == 0
+        return capsys.readouterr().out
+
+    stranger = {"path": save(exam(77, 0), tmp_path / "new.nii"), "label": "notumor"}
+    data = manifest(tmp_path / "both.csv", [{"path": tuned.parent / "patient0.nii", "label": "tumor"}, stranger])
+    assert "OVERLAP: 1 of 2 cases" in said(tuned)
+    assert "to notice them, keep" in said(put(tmp_path / "alone.onnx", tuned.read_bytes()))
+
+
 def test_labels_alone_find_more_and_clear_nothing_new(toy, tmp_path, capsys):
     data = write_site(tmp_path, [23, 24, 24, 25, 25, 26], [0] * 6)
     assert adapted(toy, data, tmp_path / "site.onnx") == 0

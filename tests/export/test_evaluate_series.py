@@ -13,9 +13,14 @@ import pytest
 
 from bt_export.cli.main import main
 from bt_export.data.copies import fingerprints
+from bt_export.data.dataset import labelled_entries
+from bt_export.data.mixed import load_mixed
 from bt_export.evaluation import masks, slow_parts
 from bt_export.evaluation.cases import load_cases
+from bt_export.evaluation.folds import series_answered
 from bt_export.evaluation.listed import all_entries, find_listed
+from bt_export.recipes.tables import Labels
+from bt_runtime import Classifier
 from bt_runtime.fit import fit
 from bt_runtime.model import load_model, metadata_for
 from bt_runtime.phantom import LESION_CENTRE_MM
@@ -273,6 +278,21 @@ def test_a_copy_of_a_training_series_is_noticed_by_any_of_its_large_slices(tmp_p
         save(whole_head(seed=seed), tmp_path / f"in/notumor/{seed}.nii")
     report, _ = evaluated([tmp_path / "m.onnx"], tmp_path / "in", tmp_path / "out", "--quick")
     assert report["overlap"][str(tmp_path / "m.onnx")]["examples"] == [str(tmp_path / "in/notumor/2.nii")]
+
+
+def test_cross_validation_scores_each_whole_series_once(tmp_path):
+    rows = []
+    for seed, size_mm in enumerate((30, 0)):
+        mask = save(image(ball(size_mm)), tmp_path / "mask.nii") if size_mm else ""
+        path = save(whole_head(size_mm, seed=seed), tmp_path / f"{seed}.nii")
+        rows.append({"path": path, "label": "tumor" if size_mm else "notumor", "mask": mask})
+    entries, classes = labelled_entries([manifest(tmp_path / "data.csv", rows)], Labels())
+    held, _ = load_mixed(entries, classes, 64, tmp_path / "cache")
+    answered = series_answered(Classifier(toy_path()), held)
+    assert [(held.sources[row], result.is_tumour, len(result.slices)) for row, result in answered] == [
+        (str(rows[0]["path"]), True, 32),
+        (str(rows[1]["path"]), False, 32),
+    ]
 
 
 def test_folders_named_tumor_and_notumor(tmp_path):

@@ -16,6 +16,7 @@ from bt_export.adapt.decision import Decision
 from bt_export.adapt.graphs import ADAPTED, generation
 from bt_export.adapt.precision import converted
 from bt_export.errors import AdaptError
+from bt_export.evaluation import site_fingerprints
 from bt_export.evaluation.outcomes import Outcome
 from bt_export.graph import finish
 from bt_runtime.model import Model, ModelInfo, load_model
@@ -86,7 +87,10 @@ def adapt(model: Model, data: Sequence[Path], output: Path, wishes: Wishes) -> A
             return adaptation
         begin("checking")
         info = _described(model, adaptation, wishes, wishes.name or output.stem)
-        return adaptation._replace(written=finish.write(onnx.load_from_string(choice.model.data), info, output))
+        known = site_fingerprints.joined(site_fingerprints.kept_for(model), site.fingerprints_of(before))
+        written = finish.write(onnx.load_from_string(choice.model.data), info, output)
+        site_fingerprints.keep(load_model(output), known)
+        return adaptation._replace(written=written)
 
 
 def meets(sensitivity: float | None, changes: Sequence[Change]) -> bool:

@@ -10,13 +10,17 @@ from pathlib import Path
 
 import numpy as np
 
+from bt_export.data.copies import fingerprints
 from bt_export.data.dataset import unreadable
+from bt_export.data.fingerprints import with_fingerprints
 from bt_export.data.layouts import sequence_named
 from bt_export.data.listing import TEST_FOLD
 from bt_export.errors import DataError
+from bt_export.evaluation import site_fingerprints
 from bt_export.evaluation.cases import load_cases
 from bt_export.evaluation.listed import Listed, all_entries, find_listed
 from bt_export.evaluation.outcomes import Outcome, of_cases, truths_for
+from bt_export.evaluation.slices import thumbnails
 from bt_runtime import Classifier
 from bt_runtime.model import Model
 from bt_runtime.support import printable
@@ -40,12 +44,13 @@ def first_answers(model: Model, data: Sequence[Path]) -> list[Outcome]:
     if came_along:
         example = printable(came_along[0].series.source)
         log.info("left out %d inputs by their tags or names, such as %s", len(came_along), example)
-    with Classifier(model, "onnxruntime") as classifier:
+    knowing = site_fingerprints.added_to(with_fingerprints([model], runs=())[0])
+    with Classifier(knowing, "onnxruntime") as classifier:
         outcomes = of_cases(load_cases(with_exams(listed), [classifier]), 0, model.info)
     if model.info.has_mask and (faults := list(_contradictions(outcomes))):
         raise unreadable(faults, "labels disagree with their masks; mend one or the other")
     if copies := sum(bool(one.reply and one.reply.is_copy) for one in outcomes):
-        log.warning("%d of these scans trained the model, so both its figures here flatter it", copies)
+        log.warning("%d of these scans trained or adapted the model, so both its figures here flatter it", copies)
     return outcomes
 
 
@@ -56,6 +61,16 @@ def answers(model: Model, known: Sequence[Outcome]) -> list[Outcome]:
         found = load_cases([one.cases[0].listed for one in known], [classifier])
     cases = [replace(one.cases[0], replies=new.replies) for one, new in zip(known, found, strict=True)]
     return of_cases(cases, 0, model.info)
+
+
+def fingerprints_of(outcomes: Sequence[Outcome]) -> str:
+    """By which `evaluate` knows these scans. One slab stands for each series."""
+    images = []
+    for one in outcomes:
+        if one.is_head and (volume := one.cases[0].listed.read()):
+            its_images = thumbnails(volume, one.info)
+            images += [its_images[len(its_images) // 2]] if len(its_images) else []
+    return fingerprints(np.array(images)) if images else ""
 
 
 def patients(outcomes: Sequence[Outcome]) -> set[str]:

@@ -15,6 +15,7 @@ from bt_export.adapt.adaptation import adapt as run_adaptation
 from bt_export.adapt.comparison import TITLES, Change, leading
 from bt_export.adapt.graphs import generation
 from bt_export.errors import AdaptError
+from bt_export.evaluation import site_fingerprints
 from bt_export.evaluation.measures import Record
 from bt_export.evaluation.scores import UNITS
 from bt_export.evaluation.tables import percent
@@ -46,7 +47,7 @@ def adapt(options: Namespace) -> None:
         print(aligned([[UNITS[unit], "before", "after", "change"], *map(_row, changes)]))
     for line in (*_what_changed(found), *found.notes, *_claims(found.changes), *_target(found, wishes.sensitivity)):
         print(printable(line))
-    if generation(model.info):
+    if generation(model.info) and not site_fingerprints.kept_for(model):
         print("This model was adapted before. If that was to some of these scans, both its figures flatter it.")
     if not found.written:
         kept = f", so {output} is as it was" if output.exists() else ""

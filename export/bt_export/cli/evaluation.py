@@ -24,7 +24,7 @@ _NOTICES = {
 
 def evaluate(options: Namespace) -> None:
     """Write the report, and print its counts."""
-    from bt_export.evaluation import report, tables
+    from bt_export.evaluation import report, site_fingerprints, tables
 
     found = report.evaluate(
         options.models, options.data, options.fold, options.backend, options.quick, options.output, options.runs
@@ -36,9 +36,10 @@ def evaluate(options: Namespace) -> None:
                 printable(f"OVERLAP: {overlap['copies']} of {data['cases']} cases are in the training data of {name}")
             )
     for name, model in models.items():
-        if model["adapted"]:
-            print(printable(f"{name} doesn't record which scans it was adapted to; they would flatter it"))
-        elif not found["overlap"][name]:
+        if model["adapted"] and not model["site_is_known"]:
+            beside = site_fingerprints.path_beside(Path(name))
+            print(printable(f"the scans that {name} was adapted to would flatter it; to notice them, keep {beside}"))
+        if not found["overlap"][name]:
             print(printable(f"{name} doesn't record which scans trained it; to check for overlap, give --run FOLDER"))
     print(f"{data['selection']}: {data['cases']} cases in {data['groups']} groups")
     if data["left_out"]:

@@ -15,6 +15,7 @@ SAME_GROUP, COPY = 0.8, 0.9  # correlations: the first takes in a patient's neig
 _SIDE, _REACH = 36, 1.4  # in deviations of the head's area, whose edge is at 2
 _BLOCK = 2048
 _BITS, _NEAR_BITS = 256, 38  # a correlation of 0.95 changes 26 bits on average, and one of 0.7 changes 65
+_NEAR_BITS_IN_A_SERIES = 30  # the slabs of two people's heads come as near as 38
 
 Images = NDArray[np.uint8] | list[NDArray[np.uint8]]
 
@@ -74,14 +75,15 @@ def fingerprints(images: NDArray[np.uint8]) -> str:
     return base64.b64encode(np.unique(np.packbits(_bits(images), axis=1), axis=0).tobytes()).decode()
 
 
-def have_fingerprint(images: NDArray[np.uint8], stored: str) -> NDArray[np.bool_]:
+def have_fingerprint(images: NDArray[np.uint8], stored: str, is_series: bool = False) -> NDArray[np.bool_]:
     """Which images, plain or mirrored, are among those that `stored` was made from."""
+    near_bits = _NEAR_BITS_IN_A_SERIES if is_series else _NEAR_BITS
     known = np.unpackbits(np.frombuffer(base64.b64decode(stored), np.uint8)).reshape(-1, _BITS) * np.float32(2) - 1
     found = np.zeros(len(images), bool)
     for view in (images, images[..., ::-1]):
         for top in range(0, len(images), 256):
             agreement = (_bits(view[top : top + 256]) * np.float32(2) - 1) @ known.T
-            found[top : top + 256] |= agreement.max(axis=1) >= _BITS - 2 * _NEAR_BITS
+            found[top : top + 256] |= agreement.max(axis=1) >= _BITS - 2 * near_bits
     return found
 
 

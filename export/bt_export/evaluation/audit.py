@@ -142,6 +142,7 @@ def _copies(slices: _Slices, told: _Told) -> tuple[NDArray[Any], dict[str, NDArr
     is_loose = told.patients == ""
     known = np.unique(told.patients, return_inverse=True)[1]
     clusters: NDArray[Any] = np.unique(np.where(is_loose, -1 - np.arange(len(known)), known), return_inverse=True)[1]
+    is_series = ~is_loose & (np.bincount(slices.owners, minlength=len(known)) > 1)
     partners = {kind: np.full(len(slices.owners), -1) for kind in FINDINGS}
     for pairs in similar_pairs(slices.images):
         first, second = slices.owners[pairs.first], slices.owners[pairs.second]
@@ -150,7 +151,9 @@ def _copies(slices: _Slices, told: _Told) -> tuple[NDArray[Any], dict[str, NDArr
         clusters = joined(clusters, first[linked], second[linked])
         copies = Pairs(*(column[is_copy] for column in pairs))
         exact = _are_exact(copies, slices)
-        kinds = {"exact": exact, "near": ~exact & ~copies.mirrored, "mirrored": ~exact & copies.mirrored}
+        # Two series of one head are alike without being copies.
+        is_alike = ~exact & ~((known[first] == known[second]) & is_series[first] & is_series[second])[is_copy]
+        kinds = {"exact": exact, "near": is_alike & ~copies.mirrored, "mirrored": is_alike & copies.mirrored}
         for one, other in ((copies.first, copies.second), (copies.second, copies.first)):
             for kind, rows in (kinds | _clashes(told, slices.owners[one], slices.owners[other])).items():
                 partners[kind][one[rows]] = other[rows]

@@ -138,13 +138,17 @@ def _replies(batch: Sequence[_Read], results: Sequence[Result], info: ModelInfo)
 
 
 def _are_copies(batch: Sequence[_Read], results: Sequence[Result], info: ModelInfo) -> list[bool]:
+    """A batch is either one series or some pictures."""
     images, owners = [], []
     for number, (one, result) in enumerate(zip(batch, results, strict=True)):
         if info.fingerprints and one.volume and one.listed.is_head and result.status != "error":
             own = thumbnails(one.volume, info)
             images += list(own)
             owners += [number] * len(own)
-    copied = set(compress(owners, have_fingerprint(np.array(images), info.fingerprints))) if images else set()
+    if not images:
+        return [False] * len(batch)
+    is_series = all(result.slices for result in results)
+    copied = set(compress(owners, have_fingerprint(np.array(images), info.fingerprints, is_series)))
     return [number in copied for number in range(len(batch))]
 
 

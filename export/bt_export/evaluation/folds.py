@@ -2,7 +2,7 @@
 
 import json
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,15 +10,17 @@ import numpy as np
 from numpy.typing import NDArray
 from sklearn.metrics import f1_score
 
+from bt_export.data.dataset import Slices
 from bt_export.errors import ExportError, RecipeError
 from bt_export.evaluation.metrics import Answers
 from bt_export.evaluation.statistics import Bootstrap, friedman, paired
 from bt_export.graph.export import export
 from bt_export.training.run import Plan, Run
 from bt_export.training.trainer import train
-from bt_runtime import Classifier
-from bt_runtime.decision import answer
+from bt_runtime import Classifier, Result
+from bt_runtime.decision import Answer, answer
 from bt_runtime.model import BRAIN_SCORE, PROBABILITIES
+from bt_runtime.scans import find_series
 from bt_runtime.support import atomic_write
 
 log = logging.getLogger(__name__)
@@ -65,12 +67,30 @@ def _scored(run: Run, output: Path, device: str) -> _Fold:
     train(run, device, data)
     info = export(run, output, data=data)
     assert data.held_out is not None
-    held = data.held_out[data.held_out.scored()]
-    outputs = Classifier(output).run(held.images)
-    given = [
-        answer(info, *pair) for pair in zip(outputs[PROBABILITIES].tolist(), outputs[BRAIN_SCORE].tolist(), strict=True)
-    ]
-    return _Fold(Answers.of(info, given, held.allowed), held.groups.astype(str), held.sources, output.stat().st_size)
+    with Classifier(output) as classifier:
+        cases: list[tuple[int, Answer | Result]] = list(_slices_answered(classifier, data.held_out))
+        cases += series_answered(classifier, data.held_out)
+    rows = [row for row, _ in cases]
+    held = data.held_out[np.array(rows)]
+    answers = Answers.of(info, [given for _, given in cases], held.allowed)
+    return _Fold(answers, held.groups.astype(str), held.sources, output.stat().st_size)
+
+
+def _slices_answered(classifier: Classifier, held: Slices) -> Iterator[tuple[int, Answer]]:
+    """Each with its row."""
+    rows = np.flatnonzero(held.scored() & ~held.from_series)
+    if len(rows):
+        outputs = classifier.run(held.images[rows])
+        for row, probabilities, brain_score in zip(rows, outputs[PROBABILITIES], outputs[BRAIN_SCORE], strict=True):
+            yield int(row), answer(classifier.info, probabilities.tolist(), float(brain_score))
+
+
+def series_answered(classifier: Classifier, held: Slices) -> Iterator[tuple[int, Result]]:
+    """What is learnt as a whole series is scored as one, with the row of a slab that stands for it."""
+    rows = {held.sources[row]: int(row) for row in np.flatnonzero(held.from_series & held.allowed.any(axis=1))}
+    for source, row in rows.items():
+        for result in classifier.predict_series(one for one in find_series([source]) if not one.refusal):
+            yield row, result
 
 
 def _row(folds: list[_Fold], base: list[_Fold]) -> dict[str, Any]:

@@ -10,7 +10,7 @@ import numpy as np
 
 from bt_export.data.fingerprints import with_fingerprints
 from bt_export.data.listing import list_entries
-from bt_export.evaluation import charts, scores
+from bt_export.evaluation import charts, scores, site_fingerprints
 from bt_export.evaluation.cases import Case, load_cases
 from bt_export.evaluation.files import write_report
 from bt_export.evaluation.listed import Listed, choose_entries, find_listed
@@ -19,7 +19,7 @@ from bt_export.evaluation.outcomes import Entrant, Outcome, of_cases, truths_for
 from bt_export.evaluation.sample import sampled
 from bt_export.evaluation.statistics import Bootstrap, friedman, paired
 from bt_runtime import Classifier
-from bt_runtime.model import load_model
+from bt_runtime.model import Model, load_model
 from bt_runtime.support import check_writable
 
 
@@ -33,7 +33,8 @@ def evaluate(
     runs: Sequence[Path] = (),
 ) -> Record:
     """Writes the report's files into `output`, and returns what `report.json` holds."""
-    models = dict(zip(names, with_fingerprints(list(map(load_model, names)), runs), strict=True))
+    as_trained = dict(zip(names, with_fingerprints(list(map(load_model, names)), runs), strict=True))
+    models = {name: site_fingerprints.added_to(model) for name, model in as_trained.items()}
     entries, selection = choose_entries(data, fold)
     for model in models.values():  # an unknown label is an error, before the slow part
         truths_for(model.info, {entry.label for entry in entries})
@@ -48,7 +49,7 @@ def evaluate(
         ]
         by_source = _by_source(data)
         report: Record = {
-            "overlap": {one.name: scores.overlap(one.model.info, one.outcomes) for one in entrants},
+            "overlap": {one.name: _overlap(one, as_trained[one.name]) for one in entrants},
             "data": {"sources": list(map(str, data)), "selection": selection} | _counted(cases, came_along),
             "models": {one.name: _model_record(one, by_source) for one in entrants},
             "comparison": _comparison(entrants),
@@ -60,6 +61,12 @@ def evaluate(
             add_slow_parts(report, pictures, entrants, cases)
     write_report(report, pictures, output)
     return report
+
+
+def _overlap(entrant: Entrant, as_trained: Model) -> Record | None:
+    """None if it can't be ruled out. A site's fingerprints alone can show overlap, but not its absence."""
+    found = scores.overlap(entrant.model.info, entrant.outcomes)
+    return found if found and (found["copies"] or as_trained.info.fingerprints) else None
 
 
 def _by_source(data: Sequence[Path]) -> Split:
@@ -90,6 +97,7 @@ def _model_record(entrant: Entrant, by_source: Split) -> Record:
         "head": info.head,
         "precision": info.precision,
         "adapted": "adapted" in info.provenance,
+        "site_is_known": bool(site_fingerprints.kept_for(entrant.model)),
         "checksum": entrant.model.checksum,
         "engine": entrant.classifier.engine.description,
         "history": info.scores.get("history", []),

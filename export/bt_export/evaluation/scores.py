@@ -82,7 +82,6 @@ def overlap(info: ModelInfo, outcomes: Sequence[Outcome]) -> Record | None:
         "copies": len(copies),
         "in_their_groups": int(touched.sum()),
         "accuracy_of_the_rest": Bootstrap(patients).share(answers_of(info, heads).right, ~touched),
-        "covers_series": not info.has_mask,  # what was learnt as a whole series leaves no fingerprints
         "examples": [one.result.source for one in copies[:5]],
     }
 

@@ -116,9 +116,7 @@ def export(
     if series:
         part, scores["validation_series"] = series.part(Classifier(stamped(graph, info), "onnxruntime"), recipe.series)
         info = replace(info, series_part=part)
-    seen = np.concatenate(
-        [part.canvases[(part.holds_brain == 1) & ~part.from_series] for part in (data.training, data.validation)]
-    )
+    seen = np.concatenate([part.canvases[part.holds_brain == 1] for part in (data.training, data.validation)])
     prints = fingerprints(seen) if len(seen) else ""
     info = replace(
         info,
