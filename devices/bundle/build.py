@@ -22,6 +22,7 @@ from bt_runtime.support import atomic_write
 
 _DEVICES = Path(__file__).resolve().parents[1]
 _EXTRAS = ("serve", "openvino", "tensorrt-rtx", "jetson", "cluster")
+_OWN_MODEL = "Environment=BT_SERVE_MODEL=/opt/bt-edge/model.onnx"  # or the service would run the default one
 _NEWEST_GLIBC = 35  # 2.35, as in Ubuntu 22.04 and JetPack 6
 
 
@@ -49,6 +50,9 @@ def _build(options: argparse.Namespace) -> int:
         shutil.copytree(_DEVICES / "profiles", folder / "profiles")
         for name in ("bundle/install.sh", "systemd/bt-serve.service", "systemd/gpu.conf"):
             shutil.copy(_DEVICES / name, folder)
+        if options.model:
+            unit = folder / "bt-serve.service"
+            unit.write_text(unit.read_text().replace("[Service]\n", f"[Service]\n{_OWN_MODEL}\n"))
         files = sorted(path for path in folder.rglob("*") if path.is_file())
         sums = (f"{hashlib.sha256(path.read_bytes()).hexdigest()}  {path.relative_to(folder)}\n" for path in files)
         (folder / "SHA256SUMS").write_text("".join(sums))

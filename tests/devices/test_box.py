@@ -10,7 +10,8 @@ import pytest
 from bt_runtime.engines import ENGINES, load_profile
 from bt_runtime.model import load_model
 from tests.helpers import ROOT, command, encoded, head, put, run
-from tests.serve.peers import tool
+from tests.serve.peers import Service, tool
+from tests.toy_model import toy_path
 
 
 def bundle(folder, *arguments):
@@ -29,13 +30,23 @@ def test_the_bundle_installs_and_runs_with_no_network(tmp_path):
             isolated, env={"PATH": os.environ["PATH"], "PYTHON": sys.executable}, capture_output=True, text=True
         )
 
-    folder, prefix = bundle(tmp_path, "--extras", "serve"), tmp_path / "installed"
+    folder, prefix = bundle(tmp_path, "--extras", "serve", "--model", toy_path()), tmp_path / "installed"
     done = offline("sh", folder / "install.sh", prefix)
     assert (done.returncode, "pass" in done.stdout) == (0, True), done.stderr
     assert offline(prefix / "bin/bt", "predict", put(tmp_path / "a.png", encoded(head()))).returncode == 0
     assert offline(prefix / "bin/python", "-c", "import bt_runtime.serve.service").returncode == 0
+    assert "\nEnvironment=BT_SERVE_MODEL=/opt/bt-edge/model.onnx\n" in (prefix / "bt-serve.service").read_text()
     put(folder / "model.onnx", b"changed")
     assert "model.onnx: FAILED" in offline("sh", folder / "install.sh", prefix).stdout
+
+
+def test_the_service_takes_a_bundles_own_model_before_that_of_a_profile(monkeypatch):
+    monkeypatch.setenv("BT_SERVE_MODEL", str(toy_path()))
+    service = Service("--http-port", 0, "--profile", ROOT / "devices/profiles/x86.json")
+    try:
+        assert service.health()["model"] == "toy"
+    finally:
+        service.kill()
 
 
 def test_the_unit_is_valid_and_hardened(tmp_path):

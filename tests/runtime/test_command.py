@@ -72,7 +72,8 @@ def test_a_librarys_preamble_is_passed_over():
 
 
 @pytest.mark.parametrize("resume", [[], ["--resume"]])
-def test_a_disk_that_fills_up_loses_nothing(tmp_path, resume):
+def test_a_disk_that_fills_up_loses_nothing(tmp_path, monkeypatch, resume):
+    monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")  # Python would keep bytecode that the limit cut off
     for seed in range(20):
         put(tmp_path / f"scans/{seed:02}.png", encoded(head(seed)))
     arguments = ["predict", "scans", "--output", "r.jsonl", *resume]

@@ -1,7 +1,9 @@
 """The `bt` command."""
 
 import argparse
+import os
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -62,6 +64,8 @@ def _serve(parser: argparse.ArgumentParser, options: argparse.Namespace) -> int:
     except ModuleNotFoundError as error:
         raise BtError(missing_extra(str(error.name), "serve")) from error
     chosen = model_options.Choice.of(options)
+    if not options.model and (bundled := os.environ.get("BT_SERVE_MODEL")):  # the unit of a bundle with its own model
+        chosen = replace(chosen, settings=replace(chosen.settings, model=bundled))
     serve(settings, LiveModel(chosen.load(), chosen.open_and_say), chosen.settings.batch_size or settings.queue_size)
     return 0
 
