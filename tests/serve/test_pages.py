@@ -60,10 +60,10 @@ def test_the_worklist(serve, pacs, page, exams, tmp_path):
     page.goto(service.url)
     cards = page.locator("article")
     expect(page.locator("h3")).to_contain_text(["ILL tumour", "set aside", "SLAB uncertain", "CLEAR no finding"])
-    expect(cards.first).to_contain_text(" ml, ")
+    expect(cards.first).to_contain_text(" mm on FLAIR")
     assert all(text in cards.first.text_content() for text in (NASTY, "meningioma", "delivered"))
     until(lambda: cards.first.locator("img").first.evaluate("image => image.naturalWidth") == 512)
-    expect(page.locator("#health")).to_contain_text("The box is well")
+    expect(page.locator("#health")).to_contain_text("running normally")
     assert (fits(page), "Secret" in page.content()) == (True, False)
 
     page.get_by_label("Search").fill("slab")
@@ -92,7 +92,7 @@ def test_the_worklist_asks_for_the_token(serve, page, exams, tmp_path):
     for path in ("exams", f"exams/{key}", f"exams/{key}/images/1-0.jpg"):
         assert [fetch(f"{service.url}/{path}", Authorization=one)[0] for one in ("", f"Bearer {TOKEN}")] == [401, 200]
     page.goto(service.url)
-    for token, said, count in (("x" * 16, "token is wrong", 0), (TOKEN, "The box is well", 3)):
+    for token, said, count in (("x" * 16, "token is wrong", 0), (TOKEN, "running normally", 3)):
         page.get_by_label("This box needs its token").fill(token)
         page.get_by_role("button", name="Open").click()
         expect(page.locator("#health")).to_contain_text(said)

@@ -13,11 +13,11 @@ from typing import IO
 
 import cv2
 
-from bt_runtime.decision import AnyResult, Result, StudyResult, judge_study
+from bt_runtime.decision import ANY_TUMOUR, AnyResult, Result, StudyResult, judge_study
 from bt_runtime.model import ModelInfo
 from bt_runtime.reports.draw import score
 from bt_runtime.reports.key_images import KeyImage, key_images
-from bt_runtime.reports.tables import Counts, findings, uid_of, verdict
+from bt_runtime.reports.tables import Counts, findings, plain_verdict, uid_of
 from bt_runtime.reports.urgency import Rank, urgency
 from bt_runtime.support import printable
 
@@ -79,12 +79,12 @@ def _described(result: AnyResult, rank: Rank) -> str:
     remarks = [uid_of(result), findings(result), result.reason, *result.notes]
     if isinstance(result, StudyResult):
         for one in result.series:
-            remarks.append("; ".join(filter(None, (f"{one.source}: {verdict(one)}", findings(one), one.reason))))
+            remarks.append("; ".join(filter(None, (f"{one.source}: {plain_verdict(one)}", findings(one), one.reason))))
     elif result.slices:
         remarks.insert(0, f"{len(result.slices)} slices")
     if result.tumour_probability is not None:
         remarks.insert(0, f"probability of a tumour: {result.tumour_probability:.1%}")
-    heading = f'<h3>{_text(verdict(result))} <span class="status">{rank.title}</span></h3>'
+    heading = f'<h3>{_text(plain_verdict(result))} <span class="status">{rank.title}</span></h3>'
     source = f'<p class="source">{_text(result.source)}</p>'
     return heading + source + "".join(f"<p>{_text(remark)}</p>" for remark in remarks if remark)
 
@@ -92,11 +92,18 @@ def _described(result: AnyResult, rank: Rank) -> str:
 def _details(result: AnyResult, info: ModelInfo) -> str:
     leading = result.leading if isinstance(result, StudyResult) else result
     images = key_images(result, info, _PICTURE_SIZE)
-    classes = " · ".join(f"{_text(name)} {value:.1%}" for name, value in (result.probabilities or {}).items())
     strip = (
         _strip(leading.slices, [one.slice_index for one in images if one.series is leading]) if leading.slices else ""
     )
-    return f'<p>{classes}</p><div class="slices">{"".join(map(_figure, images))}</div>{strip}'
+    return f'{_classes(result)}<div class="slices">{"".join(map(_figure, images))}</div>{strip}'
+
+
+def _classes(result: AnyResult) -> str:
+    """Only where a type is named. Beside any other answer, the likeliest type would pass for a finding."""
+    if result.label == ANY_TUMOUR or (result.tumour_probability is not None and not result.is_tumour):
+        return ""
+    shares = (f"{_text(name)} {value:.1%}" for name, value in (result.probabilities or {}).items())
+    return f"<p>{' · '.join(shares)}</p>"
 
 
 def _figure(image: KeyImage) -> str:

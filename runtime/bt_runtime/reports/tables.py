@@ -6,9 +6,10 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from typing import IO, get_args
 
-from bt_runtime.decision import AnyResult, Result, Status, StudyResult
+from bt_runtime.decision import ANY_TUMOUR, AnyResult, Result, Status, StudyResult
 from bt_runtime.support import csv_cell, printable
 
+_PLAIN_LABELS = {ANY_TUMOUR: "tumour", "notumor": "no tumour"}
 _PLACE_COLUMNS = ("peak_x", "peak_y", "x0", "y0", "x1", "y1", "slice_index")
 _LATER_COLUMNS = ("study_uid", "series_uid", "tumour_probability", "reason_codes", "sequence")
 _LESION_COLUMNS = ("lesions", "volume_ml", "diameter_mm", "mask")
@@ -55,6 +56,14 @@ def verdict(result: AnyResult) -> str:
     return f"{result.label} {result.confidence:.0%}" + ("" if result.status == "ok" else " uncertain")
 
 
+def plain_verdict(result: AnyResult) -> str:
+    """For people who don't know the labels."""
+    if result.label is None:
+        return result.status
+    words = _PLAIN_LABELS.get(result.label, result.label)
+    return f"{words} {result.confidence:.0%}" + ("" if result.status == "ok" else ", uncertain")
+
+
 def uid_of(result: AnyResult) -> str | None:
     """With what it is the UID of."""
     if isinstance(result, StudyResult):
@@ -66,12 +75,15 @@ def findings(result: AnyResult) -> str:
     """The sequence of a series, and the size of its likeliest lesion."""
     if isinstance(result, StudyResult) or not result.slices:
         return ""
-    words = [result.sequence] if result.sequence else []
-    if result.lesions and (main := result.lesions[0]).volume_ml is not None:
-        words.append(f"a lesion of {main.volume_ml:.1f} ml and {main.diameter_mm:.0f} mm")
-        if len(result.lesions) > 1:
-            words.append(f"the likeliest of {len(result.lesions)}")
-    return ", ".join(words)
+    return ", ".join(filter(None, (result.sequence, lesion_size(result))))
+
+
+def lesion_size(result: Result) -> str:
+    """Of its likeliest lesion. Empty if that is not known."""
+    if not result.lesions or (main := result.lesions[0]).volume_ml is None:
+        return ""
+    others = f", the likeliest of {len(result.lesions)}" if len(result.lesions) > 1 else ""
+    return f"a lesion of {main.volume_ml:.1f} ml and {main.diameter_mm:.0f} mm{others}"
 
 
 def write_jsonl(results: Iterable[AnyResult], _classes: Sequence[str], stream: IO[str]) -> None:

@@ -14,7 +14,7 @@ from bt_runtime.reasons import ReasonCode
 from bt_runtime.reports.heading import NOTICE, PRODUCT, REFERENCES, Edition, as_subject, derived_uid, item, short
 from bt_runtime.reports.key_images import KeyImage, series_title
 from bt_runtime.reports.stored import stored_slice
-from bt_runtime.reports.tables import verdict
+from bt_runtime.reports.tables import lesion_size, verdict
 from bt_runtime.scans import Frame
 from bt_runtime.serve.disk import digest
 
@@ -31,6 +31,8 @@ def report(study: StudyResult, pictures: Sequence[KeyImage], edition: Edition) -
     """The first group holds the answer, with the likeliest lesion. Each further lesion has a group of its own."""
     assert study.label and study.probabilities
     probabilities = dict(study.probabilities)
+    if study.label == ANY_TUMOUR:  # the model names no type, and the likeliest would pass for a finding
+        probabilities = {name: value for name, value in probabilities.items() if name == edition.info.background}
     if study.tumour_probability is not None:
         probabilities.setdefault(ANY_TUMOUR, study.tumour_probability)
     shares = [
@@ -39,7 +41,8 @@ def report(study: StudyResult, pictures: Sequence[KeyImage], edition: Edition) -
     ]
     remarks = [NOTICE, study.reason and f"Uncertain: {study.reason}", *study.notes]
     for one in study.series:
-        remarks.append("; ".join(filter(None, (f"{series_title(one)}: {verdict(one)}", one.reason, *one.notes))))
+        words = f"{series_title(one)}: {verdict(one)}", lesion_size(one), one.reason, *one.notes
+        remarks.append("; ".join(filter(None, words)))
 
     own = [one for one in pictures if one.series is study.leading]
     finding = _class_code(edition.info, study.label)

@@ -4,6 +4,8 @@
 const REFRESH_MS = 5000;
 const PAGE_SIZE = 50;
 const DELIVERY = { none: "not sent", waiting: "waiting to be sent", delivered: "delivered", refused: "refused" };
+const SEQUENCES = { t1: "T1", t1c: "contrast T1", t2: "T2", flair: "FLAIR" };
+const LABELS = { tumor: "tumour", notumor: "no tumour" };
 const byId = (id) => document.getElementById(id);
 const shown = new Map(); // by key: the exam as JSON, and its card
 let offset = 0;
@@ -32,16 +34,25 @@ function button(text, path, method) {
 
 function answer(result) {
   if (!result.label) return result.status;
-  const share = `${Math.round(100 * result.tumour_probability)} %`;
-  const words = [result.label === "tumor" ? `tumour ${share}` : result.label];
-  if (result.label !== "tumor" && result.tumour_probability != null) words.push(`(any tumour ${share})`);
+  const words = [LABELS[result.label] ?? result.label];
+  if (result.tumour_probability != null) {
+    words.push(`(probability of a tumour: ${Math.round(100 * result.tumour_probability)} %)`);
+  }
   return words.join(" ") + (result.status === "ok" ? "" : ", uncertain");
 }
 
 function size(exam) {
   if (exam.volume_ml == null) return null;
   const others = exam.lesions > 1 ? `, the likeliest of ${exam.lesions} lesions` : "";
-  return `${exam.volume_ml.toFixed(1)} ml, ${Math.round(exam.diameter_mm)} mm${others}`;
+  const where = exam.sequence ? ` on ${SEQUENCES[exam.sequence] ?? exam.sequence}` : "";
+  return `${exam.volume_ml.toFixed(1)} ml, ${Math.round(exam.diameter_mm)} mm${where}${others}`;
+}
+
+function seriesLine(series) {
+  const words = [LABELS[series.label] ?? series.label ?? series.status];
+  if (series.volume_ml != null) words.push(`${series.volume_ml.toFixed(1)} ml`);
+  if (series.status === "uncertain") words.push("uncertain");
+  return `${SEQUENCES[series.sequence] ?? series.sequence ?? "series"}: ${words.join(", ")}`;
 }
 
 function figure(exam, { file, caption }) {
@@ -69,7 +80,7 @@ function card(exam) {
     exam.is_arriving ? "images are arriving" : DELIVERY[exam.delivery],
   ];
   const remarks = [exam.set_aside && `Set aside: ${exam.set_aside}`, exam.reason, ...(exam.notes ?? [])];
-  const series = (exam.series ?? []).map((one) => `${one.sequence ?? "series"}: ${answer(one)}`);
+  const series = (exam.series ?? []).map(seriesLine);
   const images = element("div", "", "slices");
   images.append(...(exam.key_images ?? []).map((one) => figure(exam, one)));
   const actions = element("div", "", "controls");
@@ -110,8 +121,13 @@ function show(page) {
 
 function showHealth(health) {
   const troubles = [...health.faults, ...health.warnings];
-  const facts = `Model ${health.model}. ${health.unsent} results wait to be sent, and ${health.set_aside} exams are set aside.`;
-  byId("health").textContent = `${troubles.length ? `${troubles.join("; ")}.` : "The box is well."} ${facts}`;
+  const sentences = [
+    troubles.length ? troubles.join("; ") : "The box is running normally",
+    `Model: ${health.model}`,
+    health.unsent && `Results waiting to be sent: ${health.unsent}`,
+    health.set_aside && `Exams set aside: ${health.set_aside}`,
+  ];
+  byId("health").textContent = `${sentences.filter(Boolean).join(". ")}.`;
   byId("health").className = troubles.length ? "trouble" : "";
 }
 
