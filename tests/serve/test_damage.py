@@ -77,3 +77,15 @@ def test_a_damaged_result_holds_up_no_other_and_a_cut_one_is_not_sent(tmp_path, 
     peer = Peer("PACS", *archive.server.server_address)
     list(Sender(Pacs(Config(http_port=0), peer), box.spool).step())
     assert (len(archive.stored), box.files("outbox/*")) == (len(others), [first, second, third])
+
+
+def test_a_shortfall_that_a_full_disk_could_not_take_still_counts(tmp_path):
+    box = Box(tmp_path)
+    box.store(exam())
+    database, (key,) = box.spool.catalogue._database, box.spool.quiet(0)
+    database.execute("pragma query_only = on")
+    with pytest.raises(OSError, match="the catalogue"):
+        box.spool.add_shortfall(key, "any", "it was cut off")
+    database.execute("pragma query_only = off")
+    box.answer()
+    assert box.said() == [("uncertain", "notumor")]

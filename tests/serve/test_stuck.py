@@ -1,5 +1,6 @@
 """Senders and destinations that stall, abort or send too much."""
 
+import io
 import json
 import signal
 import socket
@@ -12,6 +13,8 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 from pydicom import uid
 from pynetdicom import AE
+from pynetdicom.dimse_messages import C_STORE_RQ
+from pynetdicom.dimse_primitives import C_STORE
 from pynetdicom.sop_class import Verification
 
 from bt_runtime.scans import limits
@@ -165,3 +168,23 @@ def test_neither_a_huge_pdu_nor_an_endless_command_is_held_in_memory(serve, tmp_
             sending.sendall(fragment)
     until(lambda: "a PDU of 2147483648 bytes" in service.log and "its message is over the limit" in service.log)
     assert "Success" in service.store(write_datasets(tmp_path / "scan", exam()[:1])).stdout
+
+
+def test_an_exam_is_uncertain_until_an_image_that_was_lost_just_after_it_has_come(serve, tmp_path):
+    """As on a full disk, the next association ends before the node can tell whose its first image is."""
+    service, lost = serve(*node(tmp_path / "spool", quiet=1)), exam("B", study="1.2.2")[0]
+    holding, failing = associate(service), associate(service)
+    for dataset in exam():
+        holding.send_c_store(dataset)
+    request = C_STORE()
+    request.MessageID, request.AffectedSOPClassUID, request.AffectedSOPInstanceUID = 1, lost.SOPClassUID, "1.7"
+    request.DataSet, message = io.BytesIO(bytes(100)), C_STORE_RQ()
+    message.primitive_to_message(request)
+    failing.dul.send_pdu(next(message.encode_msg(failing.accepted_contexts[0].context_id, 16384)))
+    until(lambda: list(tmp_path.glob("spool/incoming/*")))
+    failing.abort()
+    holding.release()
+    assert until(lambda: said(service)) == [("uncertain", "notumor")]
+    lost.SOPInstanceUID = lost.file_meta.MediaStorageSOPInstanceUID = "1.7"
+    service.store(write_datasets(tmp_path / "again", [lost]))
+    until(lambda: ("ok", "notumor") in said(service))

@@ -2,6 +2,8 @@
 
 import json
 import logging
+import os
+import shutil
 import sqlite3
 import threading
 from collections.abc import Collection, Sequence
@@ -13,6 +15,7 @@ from bt_runtime.errors import BtError
 
 log = logging.getLogger(__name__)
 
+_RESERVE_BYTES = 2**20
 _SCHEMA = """
 pragma journal_mode = wal;
 pragma synchronous = normal;
@@ -62,7 +65,8 @@ class Catalogue:
     """Every change survives a kill. Those that are `durable` survive a power cut too."""
 
     def __init__(self, path: Path) -> None:
-        self._lock = threading.RLock()
+        self._path, self._reserve, self._lock = path, path.with_suffix(".reserve"), threading.RLock()
+        self._unsaved: dict[tuple[str, str], tuple[str, float]] = {}  # shortfalls, for as long as the disk is full
         try:
             if path.exists() and _is_damaged(path):
                 log.error("%s is damaged, and is made anew from the spool's files", path.name)
@@ -72,6 +76,12 @@ class Catalogue:
             self._database.executescript(_SCHEMA)
         except sqlite3.Error as error:
             raise BtError(f"can't use {path}: {error}") from error
+        self.keep_reserve()
+
+    def keep_reserve(self) -> None:
+        """Hold a little of the disk. If another program fills it, that is given up, to note what was lost."""
+        if not self._reserve.exists() and shutil.disk_usage(self._path.parent).free > 4 * _RESERVE_BYTES:
+            self._reserve.write_bytes(os.urandom(_RESERVE_BYTES))  # which no file system can compress
 
     def close(self) -> None:
         self._database.close()
@@ -113,15 +123,31 @@ class Catalogue:
 
     def shortfalls(self, key: str) -> dict[str, str]:
         """Why the exam may be incomplete, by cause."""
+        self._save_shortfalls()
         return dict(self._run("select cause, reason from shortfalls where key = ?", (key,)))
 
     def exams_with_shortfall(self, cause: str) -> list[str]:
+        self._save_shortfalls()
         return [key for (key,) in self._run("select key from shortfalls where cause = ?", (cause,))]
 
     def add_shortfall(self, key: str, cause: str, reason: str, now: float) -> None:
-        self._run("insert or replace into shortfalls values (?, ?, ?, ?)", (key, cause, reason, now), durable=True)
+        """If the disk can't take it at all, this raises, and it is saved before any is next read."""
+        with self._lock:
+            self._unsaved[key, cause] = reason, now
+            try:
+                self._save_shortfalls()
+            except OSError:
+                self._reserve.unlink(missing_ok=True)
+                self._save_shortfalls()
+
+    def _save_shortfalls(self) -> None:
+        with self._lock:
+            for names, values in list(self._unsaved.items()):
+                self._run("insert or replace into shortfalls values (?, ?, ?, ?)", (*names, *values), durable=True)
+                del self._unsaved[names]
 
     def remove_shortfall(self, key: str, cause: str) -> None:
+        self._save_shortfalls()
         self._run("delete from shortfalls where key = ? and cause = ?", (key, cause))
 
     def forget_shortfalls(self, before: float) -> None:
@@ -147,7 +173,7 @@ class Catalogue:
                     if durable:
                         self._database.execute("pragma synchronous = normal")
             except sqlite3.DatabaseError as error:  # a full or failing disk, which callers handle as any other
-                raise OSError(None, f"the catalogue: {error}") from error
+                raise OSError(None, f"the catalogue: {error}", str(self._path)) from error
 
 
 def _is_damaged(path: Path) -> bool:

@@ -31,6 +31,7 @@ def tidy(spool: Spool, config: Config) -> Iterator[None]:
                 _end_lifetime(spool, exam)
         yield
     spool.catalogue.forget_shortfalls(end)
+    spool.catalogue.keep_reserve()
     for path in spool.incoming.iterdir():
         with suppress(FileNotFoundError):
             if path.stat().st_mtime < time.time() - _ABANDONED_SECONDS:

@@ -1,16 +1,16 @@
 """The DICOM listener: C-ECHO, and C-STORE into the spool."""
 
 import logging
-import os
 import tempfile
 import threading
 import time
-from contextlib import ExitStack
 from typing import Any
 
 import pydicom.config
+from pydicom import Dataset
 from pynetdicom import AE, _config, build_context, evt, register_uid
 from pynetdicom.association import Association
+from pynetdicom.dimse_primitives import C_STORE
 from pynetdicom.events import Event
 from pynetdicom.service_class import ServiceClass, StorageServiceClass
 from pynetdicom.sop_class import Verification, uid_to_service_class  # type: ignore[attr-defined]
@@ -22,8 +22,9 @@ from bt_runtime.scans.dicom_kinds import MR_IMAGES
 from bt_runtime.serve import metrics
 from bt_runtime.serve.config import Config
 from bt_runtime.serve.connections import MAX_CONNECTIONS, MOST_HELD_BYTES, PDU_BYTES, Connection, Server
-from bt_runtime.serve.intake import Arrival, dicom_arrival
+from bt_runtime.serve.intake import dicom_arrival
 from bt_runtime.serve.spool import Spool
+from bt_runtime.serve.transfers import Callers, Transfer
 
 log = logging.getLogger(__name__)
 
@@ -35,47 +36,13 @@ _config.LOG_HANDLER_LEVEL = "none"  # its handlers describe every message, which
 pydicom.config.settings.reading_validation_mode = pydicom.config.IGNORE  # it would only warn, and nobody is told
 
 
-class _Transfer:
-    """What one association is sending. Until it moves on or is released, that series counts as cut off."""
-
-    def __init__(self, spool: Spool) -> None:
-        self._spool, self.token = spool, os.urandom(8).hex()
-        self._hold = ExitStack()
-        self._current: tuple[str, str] | None = None  # the exam and the series
-        self.has_lost_instance = False
-
-    def follow(self, arrival: Arrival, live_tokens: set[str]) -> None:
-        if self._current == (arrival.exam, arrival.series):
-            return
-        self.end(is_whole=True)
-        self._hold.enter_context(self._spool.holding(arrival.exam))
-        self._current = arrival.exam, arrival.series
-        catalogue = self._spool.catalogue
-        self._spool.add_shortfall(arrival.exam, self._cause, "the transfer of a series was cut off")
-        for cause in catalogue.shortfalls(arrival.exam):  # this one takes over from any that was cut off
-            series, _, token = cause.rpartition(" ")
-            if series == f"transfer {arrival.series}" and token not in live_tokens:
-                catalogue.remove_shortfall(arrival.exam, cause)
-
-    def end(self, is_whole: bool) -> None:
-        with self._hold:
-            if self._current and is_whole and not self.has_lost_instance:
-                self._spool.catalogue.remove_shortfall(self._current[0], self._cause)
-            if self._current:
-                self._current, self.has_lost_instance = None, False
-
-    @property
-    def _cause(self) -> str:
-        assert self._current
-        return f"transfer {self._current[1]} {self.token}"
-
-
 class Node:
     """Listens from when it is made until `close`."""
 
     def __init__(self, config: Config, spool: Spool) -> None:
         self._spool, self._lock = spool, threading.Lock()
-        self._transfers: dict[Association, _Transfer] = {}
+        self._transfers: dict[Association, Transfer] = {}
+        self._callers = Callers()
         self._private_classes: set[str] = set()
         # An instance goes to a file as it arrives, and that file stays within the spool.
         _config.STORE_RECV_CHUNKED_DATASET, tempfile.tempdir = True, str(spool.incoming)
@@ -108,9 +75,9 @@ class Node:
     def step(self) -> None:
         """End the transfers of associations that died without a word."""
         with self._lock:
-            dead = [self._transfers.pop(one) for one in list(self._transfers) if not one.is_alive()]
-        for transfer in dead:
-            transfer.end(is_whole=False)
+            dead = [one for one in self._transfers if not one.is_alive()]
+        for association in dead:
+            self._end(association, is_whole=False)
 
     def _on_open(self, event: Event) -> None:
         transport: Any = event.assoc.dul.socket
@@ -119,6 +86,8 @@ class Node:
 
     def _on_requested(self, event: Event) -> None:
         """Take any other kind of object too, in any syntax: a sender that is refused one stops sending the exam."""
+        with self._lock:
+            self._transfers[event.assoc] = Transfer(self._spool, self._callers, _address(event)[0])
         others: dict[str, list[str]] = {}
         for context in event.assoc.requestor.requested_contexts:
             kind = context.abstract_syntax
@@ -147,40 +116,49 @@ class Node:
         if connection := self._server.connection(_address(event)):
             connection.has_stored, connection.pending_bytes = True, 0
         with self._lock:
-            transfer = self._transfers.setdefault(event.assoc, _Transfer(self._spool))
+            transfer = self._transfers[event.assoc]
         outcome = self._store(event, transfer)
         metrics.INSTANCES.labels(outcome).inc()
         if STATUSES[outcome]:
             log.warning("refused an instance from %r: %s", event.assoc.requestor.ae_title, outcome)
         return STATUSES[outcome]
 
-    def _store(self, event: Event, transfer: _Transfer) -> str:
+    def _store(self, event: Event, transfer: Transfer) -> str:
         (file,) = find_files(str(event.dataset_path))
-        is_mr = event.context.abstract_syntax in MR_IMAGES
+        assert isinstance(event.request, C_STORE)
+        is_mr, instance_uid = event.context.abstract_syntax in MR_IMAGES, str(event.request.AffectedSOPInstanceUID)
         try:
             if not is_mr:
                 with file.open()[0] as stream:
                     return "ours" if is_ours(read_header(stream).tags) else "passed over"
             arrival = dicom_arrival(file)
         except Exception:  # parsers raise every kind on damaged input
-            transfer.has_lost_instance |= is_mr
-            return "unreadable" if is_mr else "passed over"
+            if not is_mr:
+                return "passed over"
+            transfer.lose(instance_uid)
+            return "unreadable"
         if arrival is None:
             return "passed over"
         try:
-            with self._lock:
-                live_tokens = {one.token for one in self._transfers.values()}
-            transfer.follow(arrival, live_tokens)
-            self._spool.store(arrival)
+            transfer.store(arrival, instance_uid)
         except OSError:
             return "full"
         return "stored"
 
     def _on_end(self, event: Event) -> None:
+        self._end(event.assoc, is_whole=event.event == evt.EVT_RELEASED)
+
+    def _end(self, association: Association, is_whole: bool) -> None:
         with self._lock:
-            transfer = self._transfers.pop(event.assoc, None)
-        if transfer:
-            transfer.end(is_whole=event.event == evt.EVT_RELEASED)
+            transfer = self._transfers.pop(association, None)
+        if transfer is None:
+            return
+        half_received = association.dimse.message.command_set if association.dimse.message else Dataset()
+        try:
+            if half_received.get("AffectedSOPClassUID") in MR_IMAGES:
+                transfer.lose(str(half_received.get("AffectedSOPInstanceUID")))
+        finally:
+            transfer.end(is_whole)
 
     def _on_close(self, event: Event) -> None:
         self._server.forget(_address(event))

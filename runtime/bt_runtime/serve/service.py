@@ -43,7 +43,14 @@ def serve(config: Config, model: LiveModel, batch_size: int) -> None:
     ours.addHandler(handler := logging.StreamHandler(sys.stderr))
     handler.setFormatter(logging.Formatter("%(asctime)s bt: %(levelname)s: %(message)s", "%Y-%m-%dT%H:%M:%S%z"))
     ours.setLevel(logging.INFO)
+    threading.excepthook = _log_crash
     asyncio.run(_Service(config, model, batch_size).run())
+
+
+def _log_crash(crash: threading.ExceptHookArgs) -> None:
+    """Such as that of a connection's thread, when the disk fills up while an image arrives."""
+    cause = getattr(crash.exc_value, "strerror", None) or crash.exc_type.__name__
+    log.error("a connection or a task ended early: %s", cause)
 
 
 class _Service:

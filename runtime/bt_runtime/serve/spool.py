@@ -1,7 +1,7 @@
 """The spool. It is the whole state of the service, and the service can be killed at any moment.
 
     format               the layout's version; also the lock
-    catalogue.db         each exam's state
+    catalogue.db         each exam's state; catalogue.reserve holds room for it
     watched.db           which of the watched folder's files were taken
     incoming/            instances as they arrive
     series/KEY/images/   what was received of an exam
