@@ -8,7 +8,7 @@ import pytest
 
 from tests.helpers import ROOT
 
-LEAN = {"numpy", "cv2", "onnxruntime", "PIL", "google", "pydicom", "highdicom", "nibabel", "nrrd", "isal", "tqdm"}
+LEAN = {"numpy", "cv2", "onnxruntime", "PIL", "google", "pydicom", "highdicom", "nibabel", "nrrd", "isal", "deflate", "tqdm"}
 LEAN |= sys.stdlib_module_names
 MAY_IMPORT = {
     "models/bt_models": {*sys.stdlib_module_names},

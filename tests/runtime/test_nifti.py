@@ -1,10 +1,15 @@
 import gzip
 import itertools
+import subprocess
+import sys
 
 import nibabel
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
+from bt_runtime.scans.nifti_header import any_header, usual_header
 from tests.helpers import assert_same, put, save, stack, volume, write_series
 
 SLICES = stack()
@@ -82,3 +87,42 @@ def test_a_real_head_is_sliced_axially_in_any_axis_order(shipped, real_data, tmp
     found = shipped.predict(save(nibabel.as_closest_canonical(nibabel.load(path)), tmp_path / "a.nii"))
     assert [one.probabilities for one in found.slices] == [one.probabilities for one in shipped.predict(path).slices]
     assert found.label == "notumor"
+
+
+def test_a_file_in_several_gzip_streams(classifier, clean, tmp_path):
+    data = volume(SLICES).to_bytes()
+    assert_same(
+        classifier.predict(put(tmp_path / "a.nii.gz", gzip.compress(data[:999]) + gzip.compress(data[999:]))), clean
+    )
+
+
+@given(
+    st.fixed_dictionaries(
+        {},
+        optional={
+            "datatype": st.sampled_from([2, 4, 8, 16, 64, 128, 256, 512, 768]),
+            "dim": st.lists(st.integers(-1, 7), min_size=8, max_size=8),
+            "vox_offset": st.sampled_from([0, 100, 353, 368, 1024]),
+            "scl_slope": st.floats(width=32),
+            "sform_code": st.integers(-1, 7),
+            "qform_code": st.integers(0, 2),
+            "xyzt_units": st.integers(0, 255),
+            "srow_y": st.lists(st.floats(width=32), min_size=4, max_size=4),
+        },
+    )
+)
+def test_a_usual_header_says_what_nibabel_says(fields):
+    header = volume(SLICES).header
+    header["vox_offset"] = 352
+    for name, value in fields.items():
+        header[name] = value
+    usual = usual_header(header.binaryblock)
+    assert usual or fields
+    if usual:
+        np.testing.assert_equal(usual._asdict(), any_header(header.binaryblock)._asdict())
+
+
+def test_a_usual_file_is_read_without_nibabel(tmp_path):
+    script = "import sys, bt_runtime.scans as s; next(s.find_series(sys.argv[1:])).read(); print(*sys.modules)"
+    arguments = [sys.executable, "-c", script, save(volume(SLICES), tmp_path / "a.nii.gz")]
+    assert "nibabel" not in subprocess.run(arguments, capture_output=True, text=True, check=True).stdout.split()

@@ -4,8 +4,10 @@ import bz2
 import io
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any, Literal, NamedTuple
 
+import deflate
 import numpy as np
 from isal import igzip, isal_zlib  # three times as fast as zlib
 from numpy.typing import NDArray
@@ -70,14 +72,22 @@ def voxels_in(data: bytes, block: Block, packing: Packing) -> NDArray[Any]:
     size = count * block.dtype.itemsize
     end = max(block.offset, 0) + size
     limits.check_bytes("the volume", end)
-    if packing:
-        limits.check_packing(end, len(data))
-        data = unpacked(data, packing, end + _TRAILER_BYTES)
-    if len(data) < end:
-        raise ScanError(f"the file is truncated: it holds {len(data):,} of {end:,} bytes")
-    offset = len(data) - size if block.offset == AT_END else block.offset
-    voxels = np.frombuffer(data, block.dtype, count, offset).reshape(block.shape, order="F")
+    held = _unpacked_whole(data, packing, end) if packing else data
+    if len(held) < end:
+        raise ScanError(f"the file is truncated: it holds {len(held):,} of {end:,} bytes")
+    offset = len(held) - size if block.offset == AT_END else block.offset
+    voxels = np.frombuffer(held, block.dtype, count, offset).reshape(block.shape, order="F")
     return voxels.astype(block.dtype.newbyteorder("="), copy=False)
+
+
+def _unpacked_whole(data: bytes, packing: Packing, size: int) -> bytes | bytearray:
+    """libdeflate is up to twice as fast again, but takes only one sound stream, and doesn't say what is wrong."""
+    limits.check_packing(size, len(data))
+    if packing == "gzip" and int.from_bytes(data[-4:], "little") == size:  # a stream ends with its unpacked size
+        with suppress(deflate.DeflateError):
+            if len(whole := deflate.gzip_decompress(data, size)) == size:
+                return whole
+    return unpacked(data, packing, size + _TRAILER_BYTES)
 
 
 def in_millimetres(affine: NDArray[Any], shape: Sequence[int], unit_mm: float) -> tuple[NDArray[Any], tuple[str, ...]]:
