@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays
 
 from bt_runtime.fit import fit
+from bt_runtime.preprocess import Stack, into_slabs
 from tests.helpers import head
 
 
@@ -55,3 +56,16 @@ def test_any_pixels_fit_or_are_blank(pixels):
         np.uint8,
         True,
     )
+
+
+@given(
+    st.sampled_from([np.uint8, np.int16, np.int32, np.float32, np.float64]),
+    st.permutations(range(3)),
+    st.sets(st.integers(0, 2)),
+)
+def test_a_slab_is_the_mean_of_its_slices_however_they_lie_in_memory(kind, axes, flipped):
+    stored = (np.random.default_rng(0).random((7, 8, 9)) * 255).astype(kind)
+    slices = np.flip(stored, tuple(flipped)).transpose(axes)
+    slabs = into_slabs(Stack(slices, positions_mm=tuple(range(len(slices)))))
+    for members, pixels in zip(slabs.members, slabs.pixels, strict=True):
+        assert np.array_equal(pixels, slices[members].mean(axis=0, dtype=np.float32))

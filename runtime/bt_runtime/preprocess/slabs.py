@@ -50,7 +50,7 @@ class Slabs:
     @cached_property
     def has_tissue(self) -> NDArray[np.bool_]:
         """For each slab, whether there is anything to show the model."""
-        return np.asarray(self.tissue.sum(axis=(1, 2)) >= MIN_TISSUE_POINTS)
+        return _has_tissue(self.tissue)
 
     @property
     def crop_mm(self) -> float:
@@ -81,8 +81,10 @@ def into_slabs(stack: Stack) -> Slabs:
 
     present = np.array([slab is not None for slab in pixels])
     points = np.empty((len(pixels), SURVEY_SIDE, SURVEY_SIDE), np.float32)
-    points[present] = [survey(slab) for slab in pixels if slab is not None]
-    window = measure_window(points[present])
+    for number, slab in enumerate(pixels):
+        if slab is not None:
+            points[number] = survey(slab)
+    window = measure_window(points if present.all() else points[present])
     points[~present] = window.black
     tissue = np.array([window.tissue(slab) for slab in points])
 
@@ -104,11 +106,24 @@ def _members(stack: Stack, step_mm: float, thickness: int) -> Iterator[range]:
 
 
 def _mean(slices: NDArray[Any]) -> NDArray[Any]:
-    return for_opencv(slices[0] if len(slices) == 1 else slices.mean(axis=0, dtype=np.float32))
+    """Slice by slice, and as the pixels lie in memory: `mean` takes up to six times as long across a stored volume."""
+    if len(slices) == 1:
+        return for_opencv(slices[0])
+    rows, columns = (slice(None, None, -1 if stride < 0 else 1) for stride in slices.strides[1:])
+    first, *others = slices[:, rows, columns]
+    total = first.astype(np.float32)
+    for other in others:
+        np.add(total, other, out=total, dtype=np.float32)
+    total /= len(slices)
+    return for_opencv(total[rows, columns])
+
+
+def _has_tissue(tissue: NDArray[np.uint8]) -> NDArray[np.bool_]:
+    return np.array([np.count_nonzero(slab) >= MIN_TISSUE_POINTS for slab in tissue])
 
 
 def _crop(stack: Stack, tissue: NDArray[np.uint8], slab_mm: float) -> Crop | None:
-    filled = np.flatnonzero(tissue.sum(axis=(1, 2)) >= MIN_TISSUE_POINTS)
+    filled = np.flatnonzero(_has_tissue(tissue))
     if not filled.size:
         return None
     if stack.plane == "axial":

@@ -46,7 +46,7 @@ class Stack(NamedTuple):
         turned = self.view.stored(values[::-1] if self.is_reversed else values)
         return turned.transpose(np.argsort(_cut_axes(self.axis)))
 
-    def voxel(self, index: float, x: Any, y: Any) -> tuple[Any, ...]:
+    def voxel(self, index: Any, x: Any, y: Any) -> tuple[Any, ...]:
         """The volume's indices for points of an upright slice, given from that slice's top left corner."""
         x, y = self.view.to_stored(x, y, self.slices.shape[1:])
         along = len(self.slices) - 1 - index if self.is_reversed else index

@@ -167,10 +167,11 @@ def _is_grey_words(encoding: Encoding) -> bool:
 def _grey_words(stored: memoryview, layout: Layout) -> NDArray[Any]:
     """Without pydicom, which takes longer to load than a series takes to read."""
     pixels = np.frombuffer(stored, "<i2" if layout.pixel_representation else "<u2", layout.size_bytes // 2)
-    if unused_bits := 16 - layout.bits_stored:  # they may hold an overlay
-        pixels = pixels << unused_bits
-        pixels >>= unused_bits
-    return pixels
+    if not (unused_bits := 16 - layout.bits_stored):  # they may hold an overlay
+        return pixels
+    if not layout.pixel_representation:
+        return np.asarray(pixels & (0xFFFF >> unused_bits))
+    return np.asarray(pixels << unused_bits >> unused_bits)  # which extends the sign
 
 
 def _unpacked(stored: memoryview, encoding: Encoding, options: dict[str, Any]) -> NDArray[Any]:
