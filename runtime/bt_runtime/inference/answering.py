@@ -1,6 +1,7 @@
 """One worker's job: read and prepare series, run their slices in batches, and give each series its result."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -10,6 +11,7 @@ from bt_runtime.decision import Result
 from bt_runtime.engines import Engine, Outputs
 from bt_runtime.errors import ScanError
 from bt_runtime.filters import filtered
+from bt_runtime.inference.chunks import even_batches
 from bt_runtime.inference.outcome import KeepMask, Seen, refused_result, result_of
 from bt_runtime.model import ModelInfo, SeriesHead
 from bt_runtime.preprocess import Crop, Prepared, prepare
@@ -17,8 +19,6 @@ from bt_runtime.preprocess.slicing import MIN_SIDE
 from bt_runtime.reasons import ReasonCode
 from bt_runtime.scans import Refusal, Series, Spread
 from bt_runtime.scans.refusal import explained, unreadable
-
-_NO_PIXELS = np.zeros((), np.uint8)
 
 
 class _Waiting(NamedTuple):
@@ -36,42 +36,43 @@ class Answerer(NamedTuple):
     head: SeriesHead | None
     batch_size: int
     masks: KeepMask | None
+    spread: Spread  # shares the slices of one series with the threads that are idle
 
-    def answer(self, chunk: Sequence[Series], spread: Spread = map) -> list[Result]:
-        """A result for each series, in order. With threads, `spread` puts the slices of one series on all of them."""
-        results: list[Result] = []
-        for start in range(0, len(chunk), self.batch_size):
-            begun = [self._begin(series, spread) for series in chunk[start : start + self.batch_size]]
-            results += self._finish(begun)
-        return results
+    def answer(self, chunk: Sequence[Series]) -> list[Result]:
+        """A result for each series, in order.
 
-    def _begin(self, series: Series, spread: Spread) -> Result | _Waiting:
-        prepared = self._prepare(series, spread)
+        Lone slices take each step together: the network and the steps around it push each other out of the cache.
+        """
+        begun = [self._begin(series) for series in chunk]
+        seen = iter(self._see_waiting([one for one in begun if isinstance(one, _Waiting)]))
+        return [
+            self._result(one.series, one.prepared, next(seen)) if isinstance(one, _Waiting) else one for one in begun
+        ]
+
+    def _begin(self, series: Series) -> Result | _Waiting:
+        prepared = self._prepare(series)
         if isinstance(prepared, Refusal):
             return refused_result(series, prepared)
         if prepared.slabs:
-            return self._result(series, prepared, self._see_parts(prepared, spread))
+            return self._result(series, prepared, self._see_parts(prepared))
         if (fitted := self._input(prepared, 0)) is None:
             return self._result(series, prepared, Seen({}, [None]))
         return _Waiting(series, _without_pixels(prepared), *fitted)
 
-    def _finish(self, begun: list[Result | _Waiting]) -> Iterator[Result]:
-        images = [one.image for one in begun if isinstance(one, _Waiting)]
-        outputs = self.engine.run(np.array(images)) if images else {}
-        rows = iter(range(len(images)))
-        for one in begun:
-            if isinstance(one, _Waiting):
-                row = next(rows)
-                own = {name: values[row : row + 1] for name, values in outputs.items()}
-                yield self._result(one.series, one.prepared, Seen(own, [one.crop]))
-            else:
-                yield one
+    def _see_waiting(self, waiting: Sequence[_Waiting]) -> list[Seen]:
+        seen = []
+        for start in range(0, len(waiting), self.batch_size):
+            batch = waiting[start : start + self.batch_size]
+            outputs = self.engine.run(np.array([one.image for one in batch]))
+            for row, one in enumerate(batch):
+                seen.append(Seen({name: values[row : row + 1] for name, values in outputs.items()}, [one.crop]))
+        return seen
 
-    def _prepare(self, series: Series, spread: Spread) -> Prepared | Refusal:
+    def _prepare(self, series: Series) -> Prepared | Refusal:
         if series.refusal:
             return series.refusal
         try:
-            prepared = prepare(series.read(spread), self.info)
+            prepared = prepare(series.read(self.spread), self.info)
         except (ScanError, MemoryError) as error:
             return unreadable(explained(error))
         rows, columns = prepared.stack.slices.shape[1:]
@@ -85,18 +86,17 @@ class Answerer(NamedTuple):
             return None
         return filtered(found[0], self.info.filters, self.info.input_height), found[1]
 
-    def _see_parts(self, prepared: Prepared, spread: Spread) -> Seen:
-        count = len(prepared.parts)
+    def _see_parts(self, prepared: Prepared) -> Seen:
+        count, shown = len(prepared.parts), prepared.shown_parts
 
         def see(parts: Iterable[int]) -> tuple[dict[int, Crop], Outputs]:
             fitted = {part: found for part in parts if (found := self._input(prepared, part))}
             outputs = self.engine.run(np.array([image for image, _ in fitted.values()])) if fitted else {}
             return {part: crop for part, (_, crop) in fitted.items()}, outputs
 
-        size = min(self.batch_size, -(-count // self.engine.streams))
         crops: dict[int, Crop] = {}
         outputs: Outputs = {}
-        for its_crops, its_outputs in spread(see, (range(count)[at : at + size] for at in range(0, count, size))):
+        for its_crops, its_outputs in self.spread(see, even_batches(shown, self.batch_size, self.engine.streams)):
             crops |= its_crops
             for name, values in its_outputs.items():
                 if name not in outputs:
@@ -109,9 +109,12 @@ class Answerer(NamedTuple):
 
 
 def _without_pixels(prepared: Prepared) -> Prepared:
-    """Large pictures would add up while they wait."""
+    """Only their shapes are needed from here on, and pictures would add up while they wait."""
     volume, stack, _, is_by_slab = prepared
-    if stack.slices.nbytes < 2**20:
-        return prepared
-    voxels, slices = (np.broadcast_to(_NO_PIXELS, values.shape) for values in (volume.voxels, stack.slices))
+    voxels, slices = (_no_pixels(values.shape) for values in (volume.voxels, stack.slices))
     return Prepared(volume._replace(voxels=voxels), stack._replace(slices=slices), None, is_by_slab)
+
+
+@lru_cache(maxsize=16)
+def _no_pixels(shape: tuple[int, ...]) -> NDArray[np.uint8]:
+    return np.broadcast_to(np.uint8(0), shape)

@@ -1,8 +1,9 @@
-"""Cut a stream of series into the chunks that threads take."""
+"""Cut work into the pieces that threads take: a stream of series into chunks, and slices into batches."""
 
 import math
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import pairwise
 
 from bt_runtime.scans import Series
 
@@ -35,8 +36,20 @@ def in_chunks(stream: Iterable[Series], size: int, workers: int) -> Iterator[lis
         yield take(size)
 
 
+def even_batches(parts: Sequence[int], most: int, streams: int) -> list[Sequence[int]]:
+    """Batches of at most `most` parts, as many and as large for each stream, so that none waits for another."""
+    count = min(len(parts), streams * math.ceil(len(parts) / (most * streams)))
+    ends = [len(parts) * number // count for number in range(1, count + 1)]
+    return [parts[start:stop] for start, stop in pairwise([0, *ends])]
+
+
+def is_one_slice(series: Series) -> bool:
+    """As far as its headers tell."""
+    return series.is_picture or len(series.frames) == 1
+
+
 def _weight(series: Series) -> float:
     """In picture files. An array holds its pixels while it waits."""
-    if series.is_picture:
-        return 1 if series.files else _ARRAY_WEIGHT
-    return 1 if series.refusal or len(series.frames) == 1 else math.inf
+    if series.is_picture and not series.files:
+        return _ARRAY_WEIGHT
+    return 1 if series.refusal or is_one_slice(series) else math.inf

@@ -15,12 +15,13 @@ from numpy.typing import NDArray
 from bt_runtime.decision import Result
 from bt_runtime.engines import Outputs, Settings, choose_engine
 from bt_runtime.inference.answering import Answerer
-from bt_runtime.inference.chunks import in_chunks
+from bt_runtime.inference.chunks import in_chunks, is_one_slice
+from bt_runtime.inference.lone import LoneSlices
 from bt_runtime.inference.outcome import KeepMask
 from bt_runtime.model import Model, SeriesHead
 from bt_runtime.scans import Series, Spread
 from bt_runtime.support import ordered_map
-from bt_runtime.support.threads import wait_for_native_threads
+from bt_runtime.support.threads import helped_map, wait_for_native_threads
 
 _BATCHES_A_CHUNK = 4  # what a thread takes at a time: each hand-over costs the others the interpreter lock
 _MOST_SETTLING_S = 1.0
@@ -40,20 +41,24 @@ class Workers:
         most = self.engine.batch_size
         self._batch_size = min(most, -(-batch_size // self.engine.streams)) if batch_size else most  # of one call
         self._pool = ThreadPoolExecutor(settings.threads, "bt-edge")
-        self._spread: Spread = self._pool.map if settings.threads > 1 else map
+        self._spread: Spread = partial(helped_map, self._pool, settings.threads - 1) if settings.threads > 1 else map
+        self._lone = LoneSlices(self.engine, self.backend, model, settings)
         _ALIVE.add(self)
         # Freeing even the child's own engine can wait for ever, on a lock that a TBB thread held during the fork.
         if self.backend == "openvino" and _inherited_openvino:
-            _never_free(self.engine)
+            _never_free(self._lone)  # which holds both engines
 
     def answer(self, series: Iterable[Series], masks: KeepMask | None) -> Iterator[Result]:
         """A result for each series, in order."""
-        answerer = Answerer(self._info, self.engine, self._head, self._batch_size, masks)
+        answerer = Answerer(self._info, self.engine, self._head, self._batch_size, masks, self._spread)
         chunks = in_chunks(series, _BATCHES_A_CHUNK * self._batch_size, self._threads)
         first = list(islice(chunks, 2))
         done: Iterable[list[Result]]
-        if len(first) < 2 or self._threads == 1:  # on the caller's thread, which spreads a series over the others
-            done = map(partial(answerer.answer, spread=self._spread), chain(first, chunks))
+        if len(first) == 1 and len(first[0]) == 1 and is_one_slice(first[0][0]):
+            with self._lone.engine() as engine:
+                done = [answerer._replace(engine=engine).answer(first[0])]
+        elif len(first) < 2 or self._threads == 1:  # on the caller's thread, which spreads a series over the others
+            done = map(answerer.answer, chain(first, chunks))
         else:
             done = ordered_map(
                 lambda chunk: self._pool.submit(answerer.answer, chunk), chain(first, chunks), 4 * self._threads

@@ -28,6 +28,13 @@ class Prepared(NamedTuple):
         return [range(index, index + 1) for index in range(len(self.stack.slices))]
 
     @property
+    def shown_parts(self) -> list[int]:
+        """Those that are not known to be blank."""
+        if self.slabs and self.is_by_slab:
+            return np.flatnonzero(self.slabs.has_tissue).tolist()
+        return list(range(len(self.stack.slices)))
+
+    @property
     def is_cut_as_stored(self) -> bool:
         """Whether the stack's slices are those of the DICOM files, and not cut across them."""
         return self.stack.axis == 2

@@ -6,13 +6,15 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future
+from concurrent.futures import Executor, Future
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 A = TypeVar("A")
 B = TypeVar("B")
+_Jobs = deque[tuple[Callable[[], Any], "Future[Any]"]]
 
 # Files are read in Python, which feeds no more threads than this; further ones only cost memory.
 _MAX_DEFAULT_THREADS = 8
@@ -59,6 +61,37 @@ def ordered_map(submit: Callable[[A], "Future[B]"], items: Iterable[A], ahead: i
     finally:
         for future in running:
             future.cancel()
+
+
+def helped_map(pool: Executor, helpers: int, function: Callable[[A], B], items: Iterable[A]) -> Iterator[B]:
+    """Like `map`, on this thread and on up to `helpers` of the pool's, as they fall idle.
+
+    It waits only for items that another thread has begun, so the pool's own threads may call it.
+    """
+    jobs: _Jobs = deque((partial(function, item), Future()) for item in items)
+    futures = deque(future for _, future in jobs)
+    try:
+        with suppress(RuntimeError):  # the pool is shutting down
+            for _ in range(min(helpers, len(jobs) - 1)):
+                pool.submit(_work, jobs, lambda: False)
+        while futures:
+            _work(jobs, futures[0].done)
+            yield futures.popleft().result()
+    finally:
+        jobs.clear()
+
+
+def _work(jobs: _Jobs, is_enough: Callable[[], bool]) -> None:
+    while not is_enough():
+        try:
+            job, future = jobs.popleft()
+        except IndexError:
+            return
+        try:
+            future.set_result(job())
+        except BaseException as error:  # Ctrl-C too: the caller gets it from the future
+            jobs.clear()
+            future.set_exception(error)
 
 
 def wait_for_native_threads(most_s: float) -> None:
