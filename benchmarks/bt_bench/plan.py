@@ -45,9 +45,10 @@ class Bench:
             )
         report.rows += self._skipped
         report.header["engines"] = "; ".join(dict.fromkeys(row.engine for row in report.rows if row.engine))
-        if self._options.work != ["exam"]:
-            stages = ({"model": name, "engine": c.backend} | apart("measure.stages", c) for name, c in self._pairs)
-            report.tables["Stages, for a slice on one thread"] = [one for one in stages if "error" not in one]
+        if self._options.work == ["exam"]:  # the other tables are about slices
+            return
+        stages = ({"model": name, "engine": c.backend} | apart("measure.stages", c) for name, c in self._pairs)
+        report.tables["Stages, for a slice on one thread"] = [one for one in stages if "error" not in one]
         gflops = apart("cost.peak", self._base).get("gflops")
         report.header["peak arithmetic"] = f"{gflops:.0f} GFLOPs a second in FP32" if gflops else "unknown"
         report.tables["Models, for a slice"] = [self._cost(name, report.rows, gflops) for name in self.models]
