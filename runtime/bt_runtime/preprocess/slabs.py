@@ -77,7 +77,8 @@ def into_slabs(stack: Stack) -> Slabs:
     step_mm = usual_step_mm(stack.positions_mm) or ASSUMED_STEP_MM
     thickness = math.ceil(LEAST_SLAB_MM / step_mm)
     members = list(_members(stack, step_mm, thickness))
-    pixels = [_mean(stack.slices[one.start : one.stop]) if one else None for one in members]
+    slices = _one_after_another(stack.slices)
+    pixels = [_mean(slices[one.start : one.stop]) if one else None for one in members]
 
     present = np.array([slab is not None for slab in pixels])
     points = np.empty((len(pixels), SURVEY_SIDE, SURVEY_SIDE), np.float32)
@@ -103,6 +104,18 @@ def _members(stack: Stack, step_mm: float, thickness: int) -> Iterator[range]:
             yield from [range(0)] * min(missing, MOST_MISSING_SLABS)
         for first in range(start, stop, thickness):
             yield range(first, min(first + thickness, stop))
+
+
+def _one_after_another(slices: NDArray[Any]) -> NDArray[Any]:
+    """A copy, if the slices are interleaved in memory: reading each alone would go through the whole volume."""
+    between_slices, between_rows, between_columns = np.abs(slices.strides)
+    if between_slices >= min(between_rows, between_columns):
+        return slices
+    copy = np.empty(slices.shape, slices.dtype)
+    axis = 1 if between_rows > between_columns else 2
+    for source, target in zip(np.moveaxis(slices, axis, 0), np.moveaxis(copy, axis, 0), strict=True):
+        target[:] = source  # one section at a time, which fits the cache
+    return copy
 
 
 def _mean(slices: NDArray[Any]) -> NDArray[Any]:
