@@ -126,3 +126,10 @@ def test_a_usual_file_is_read_without_nibabel(tmp_path):
     script = "import sys, bt_runtime.scans as s; next(s.find_series(sys.argv[1:])).read(); print(*sys.modules)"
     arguments = [sys.executable, "-c", script, save(volume(SLICES), tmp_path / "a.nii.gz")]
     assert "nibabel" not in subprocess.run(arguments, capture_output=True, text=True, check=True).stdout.split()
+
+
+@pytest.mark.parametrize("labels", [1, 4])
+def test_a_mask_is_rejected_whatever_its_name(classifier, tmp_path, labels):
+    slices = np.array(SLICES)
+    found = classifier.predict(save(volume(slices // (slices.max() // labels)), tmp_path / "tumour.nii.gz"))
+    assert (found.status, found.reason_codes, "mask" in found.reason) == ("rejected", ("not_anatomical",), True)

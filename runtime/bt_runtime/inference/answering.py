@@ -19,6 +19,7 @@ from bt_runtime.preprocess.slicing import MIN_SIDE
 from bt_runtime.reasons import ReasonCode
 from bt_runtime.scans import Refusal, Series, Spread
 from bt_runtime.scans.refusal import explained, unreadable
+from bt_runtime.scans.volume import MOST_LABELS
 
 
 class _Waiting(NamedTuple):
@@ -79,6 +80,9 @@ class Answerer(NamedTuple):
         if min(rows, columns) < MIN_SIDE:
             reason = f"{columns} x {rows} pixels is too small; the least is {MIN_SIDE} a side"
             return Refusal(ReasonCode.TOO_SMALL, reason)
+        if prepared.slabs and prepared.volume.is_mask():
+            reason = f"not an anatomical image: it has at most {MOST_LABELS} different values, as a mask has"
+            return Refusal(ReasonCode.NOT_ANATOMICAL, reason)
         return prepared
 
     def _input(self, prepared: Prepared, part: int) -> tuple[NDArray[np.uint8], Crop] | None:

@@ -1,6 +1,7 @@
 """What every format is read into: voxels, and where they lie."""
 
 from collections.abc import Callable, Iterable, Mapping
+from itertools import chain
 from typing import Any, NamedTuple
 
 import cv2
@@ -12,6 +13,7 @@ from bt_runtime.errors import ScanError
 RAS_TO_LPS = np.diag([-1.0, -1.0, 1.0, 1.0])  # between NIfTI's patient frame and DICOM's, either way
 NO_ORIENTATION = "no orientation"  # is in the note of every scan whose sides had to be guessed
 FINITE_BELOW = 1e30  # leaves float32 the room to subtract any two values
+MOST_LABELS = 8  # a volume with so few values is no scan
 DAMAGED_IMAGE = "the image is truncated or damaged"
 
 Spread = Callable[[Callable[[Any], Any], Iterable[Any]], Iterable[Any]]  # `map`, or one that uses threads
@@ -34,6 +36,16 @@ class Volume(NamedTuple):
         normal = np.cross(self.affine[:3, 0], self.affine[:3, 1])
         step_mm = abs(self.affine[:3, 2] @ normal) / np.linalg.norm(normal)
         return np.asarray(np.subtract(self.positions_mm, self.positions_mm[0]) / step_mm)
+
+    def is_mask(self) -> bool:
+        """Whether it has only a few values, but more than one."""
+        slices, values = self.voxels.T, set[float]()
+        middle_row = slices[len(slices) // 2, slices.shape[1] // 2]  # in a scan, this settles it
+        for pixels in chain([middle_row], slices):
+            values.update(np.unique(pixels)[: MOST_LABELS + 1].tolist())
+            if len(values) > MOST_LABELS:
+                return False
+        return len(values) > 1
 
 
 def placed_volume(voxels: NDArray[Any], affine: NDArray[Any], notes: tuple[str, ...] = ()) -> Volume:
@@ -71,11 +83,10 @@ def as_grey(pixels: NDArray[Any]) -> NDArray[Any]:
 
 def made_finite(values: NDArray[Any]) -> tuple[NDArray[Any], tuple[str, ...]]:
     """The values, and a note if any had to be replaced."""
-    if values.dtype.kind != "f":
+    limit = np.float32(FINITE_BELOW)
+    if values.dtype.kind != "f" or (values.min(initial=0) > -limit and values.max(initial=0) < limit):  # NaN is neither
         return values, ()
-    finite = np.abs(values) < np.float32(FINITE_BELOW)
-    if finite.all():
-        return values, ()
+    finite = np.abs(values) < limit
     background = values[finite].min() if finite.any() else 0
     return np.where(finite, values, background), ("NaN or infinite values were read as background",)
 
