@@ -8,7 +8,7 @@ import pytest
 
 from tests.helpers import ROOT
 
-LEAN = {"numpy", "cv2", "onnxruntime", "PIL", "google", "pydicom", "highdicom", "nibabel", "nrrd", "isal", "deflate", "tqdm"}
+LEAN = {"numpy", "cv2", "onnxruntime", "PIL", "google", "pydicom", "nibabel", "nrrd", "isal", "deflate", "tqdm"}
 LEAN |= sys.stdlib_module_names
 MAY_IMPORT = {
     "models/bt_models": {*sys.stdlib_module_names},
@@ -16,7 +16,7 @@ MAY_IMPORT = {
     "benchmarks/bt_bench": LEAN | {"bt_bench", "bt_runtime", "bt_models"},
 }
 OPTIONAL = {
-    "serve": {"aiohttp", "prometheus_client", "pynetdicom", "tomli", "tomllib"},
+    "serve": {"aiohttp", "highdicom", "prometheus_client", "pynetdicom", "tomli", "tomllib"},
     "cohort": {"distributed"},
     "engines/openvino.py": {"openvino"},
     "model/series_part.py": {"onnx"},
