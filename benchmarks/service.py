@@ -34,6 +34,9 @@ def main() -> None:
         storescp = [sys.executable, "-m", "pynetdicom", "storescp", "-ba", "127.0.0.1", "-od", str(scratch / "pacs")]
         with running([*storescp, str(pacs)], pacs):
             theirs = _SERIES * _SLICES / _send(folders, pacs)
+            waiting = [_BT, "serve", "--dicom-port", str(dicom), "--quiet-seconds", "600"]  # so it classifies nothing
+            with running([*waiting, "--spool", str(scratch / "intake")], dicom):
+                intake = _SERIES * _SLICES / _send(folders, dicom)
             options = f"--dicom-port {dicom} --http-port {web} --send-to PACS@127.0.0.1:{pacs} --quiet-seconds 1"
             with running([_BT, "serve", *options.split(), "--spool", str(scratch / "spool")], web) as service:
                 seconds, memory = 0.0, []
@@ -46,6 +49,7 @@ def main() -> None:
                 ours, after = _SERIES * _SLICES / seconds, time.monotonic() - stopped
                 print(f"| {_SENDERS} senders, {_SERIES} series of {_SLICES} slices | Figure |\n|---|--:|")
                 print(f"| pynetdicom's storescp | {theirs:.0f} instances/s |")
+                print(f"| `bt serve`, only receiving | {intake:.0f} instances/s ({intake / theirs:.2f}x) |")
                 print(f"| `bt serve`, classifying and sending too | {ours:.0f} instances/s ({ours / theirs:.2f}x) |")
                 print(f"| resident MB after each 25 series | {', '.join(f'{one:.0f}' for one in memory)} |")
                 print(f"| from the last instance to the last result in the PACS | {after:.1f} s |\n")
