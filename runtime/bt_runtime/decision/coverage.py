@@ -33,6 +33,7 @@ class _Head(NamedTuple):
 
     points: NDArray[np.float32]
     tissue: NDArray[np.uint8]
+    areas: NDArray[Any]  # of the tissue at each height
     spacing_mm: tuple[float, ...]
     ends: tuple[tuple[str, str], ...]  # what each axis starts and stops at
     slab_axis: int
@@ -68,26 +69,32 @@ def _upright_head(slabs: Slabs) -> _Head:
     black, white = slabs.window
     points = slabs.points.clip(black, black + DARKEST_BRAIN * (white - black))
     if stack.plane == "axial":
-        spacing_mm = slabs.step_mm, row_mm, column_mm
-        return _Head(points[::-1], slabs.tissue[::-1], spacing_mm, (height, depth, width), 0)
+        spacing_mm, tissue = (slabs.step_mm, row_mm, column_mm), slabs.tissue[::-1]
+        return _Head(points[::-1], tissue, _areas(tissue, 0), spacing_mm, (height, depth, width), 0)
     ends = (height, depth, width) if stack.plane == "coronal" else (height, width, depth)
     points, tissue = points.swapaxes(0, 1), slabs.tissue.swapaxes(0, 1)
-    return _Head(points, tissue, (row_mm, slabs.step_mm, column_mm), ends, 1)
+    return _Head(points, tissue, _areas(tissue, 0), (row_mm, slabs.step_mm, column_mm), ends, 1)
+
+
+def _areas(tissue: NDArray[np.uint8], axis: int) -> NDArray[Any]:
+    """Of each section across an axis. Whole rows are added first, and in 16 bits, which is several times as fast."""
+    first, second = (other for other in range(3) if other != axis)
+    return np.asarray(tissue.sum(axis=first, dtype=np.uint16).sum(axis=second - 1))
 
 
 def _heights(head: _Head, depth_mm: float) -> slice:
     """The sections from the top of the head to this far below it."""
-    areas = head.tissue.sum(axis=(1, 2))
-    top = int(np.argmax(areas > EDGE * areas.max()))
+    top = int(np.argmax(head.areas > EDGE * head.areas.max()))
     return slice(top, top + round(depth_mm / head.spacing_mm[0]))
 
 
 def _shares(head: _Head, axis: int, depth_mm: float = LOWEST_BRAIN_MM) -> NDArray[Any]:
     """Each section's area across an axis, as a share of the widest. The neck and the shoulders are left out."""
     heights = _heights(head, depth_mm)
-    areas = head.tissue[heights].sum(axis=tuple(other for other in range(3) if other != axis))
     if axis == 0:
-        areas = np.concatenate([np.zeros(heights.start), areas])
+        areas = np.concatenate([np.zeros(heights.start), head.areas[heights]])
+    else:
+        areas = _areas(head.tissue[heights], axis)
     return np.asarray(areas / max(areas.max(), 1))
 
 

@@ -108,7 +108,7 @@ def _connected(outline: Outline, side: int) -> list[list[_Piece]]:
             owners.append(number)
             if part - 1 in below:
                 earlier, first = below[part - 1]
-                touched = {owners[first + other - 1] for other in np.unique(earlier[inside]).tolist() if other}
+                touched = {owners[first + other - 1] for other in np.bincount(earlier[inside]).nonzero()[0] if other}
                 owners = [number if owner in touched else owner for owner in owners]
     lesions: defaultdict[int, list[_Piece]] = defaultdict(list)
     for owner, piece in zip(owners, pieces, strict=True):
@@ -126,34 +126,42 @@ def _measured(pieces: list[_Piece], prepared: Prepared, crop: Crop) -> MeasuredL
     parts, step_mm = prepared.parts, usual_step_mm(prepared.stack.positions_mm) or 0
     pixel_mm = prepared.slabs.crop_mm / MEASURING_SIDE
     slice_pixel_ml = pixel_mm**2 * step_mm / 1000
-    volumes_ml, centres_mm, corners_mm = [], [], []
+    volumes_ml, centres, corners = [], [], []
     for piece in pieces:
-        members = parts[piece.part]
-        points = np.argwhere(piece.inside)[:, ::-1].astype(np.int32)
-        volumes_ml.append(len(points) * len(members) * slice_pixel_ml)
-        centre_and_corners = np.vstack([points.mean(axis=0), cv2.convexHull(points)[:, 0]])
-        centre_mm, *corners = _in_patient(centre_and_corners, members, prepared, crop)
-        centres_mm.append(centre_mm)
-        corners_mm += corners
-    hull = np.array(corners_mm) - centres_mm[0]
-    squares = (hull**2).sum(axis=1)
+        members, inside = parts[piece.part], piece.inside.view(np.uint8)
+        middle, moments = (members.start + members.stop - 1) / 2, cv2.moments(inside)
+        volumes_ml.append(len(piece.values) * len(members) * slice_pixel_ml)
+        centres.append((moments["m10"] / moments["m00"], moments["m01"] / moments["m00"], middle))
+        (edge,), _ = cv2.findContours(inside, cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_SIMPLE)
+        corners += [(x, y, middle) for x, y in cv2.convexHull(edge)[:, 0].tolist()]
+    centres_mm, corners_mm = np.split(_in_patient(np.array(centres + corners), prepared, crop), [len(centres)])
     # The corners are the centres of pixels, which reach half a pixel further.
-    diameter_mm = np.sqrt((squares[:, None] + squares - 2 * hull @ hull.T).max().clip(0)) + pixel_mm
+    diameter_mm = _longest_distance(corners_mm) + pixel_mm
     return MeasuredLesion(
         probability=_probability(pieces, round(CORE_ML / (slice_pixel_ml * len(parts[0])))),
         volume_ml=round(sum(volumes_ml), 3),
-        diameter_mm=round(float(diameter_mm), 1),
+        diameter_mm=round(diameter_mm, 1),
         centre_mm=tuple(np.average(centres_mm, axis=0, weights=volumes_ml).round(1).tolist()),
         slice_index=_key_slice(pieces, prepared),
     )
 
 
-def _in_patient(points: NDArray[Any], members: range, prepared: Prepared, crop: Crop) -> NDArray[Any]:
-    """Pixels (x, y) of a slab's measuring grid, in millimetres of the patient frame."""
+def _longest_distance(points: NDArray[Any]) -> float:
+    """Only points far from the middle can be its ends, so the others are not compared."""
+    points = points - points.mean(axis=0)
+    radii = np.linalg.norm(points, axis=1)
+    at_least = np.linalg.norm(points - points[radii.argmax()], axis=1).max()
+    ends = points[radii + radii.max() >= 0.999 * at_least]  # with room for rounding
+    squares = (ends**2).sum(axis=1)
+    return float(np.sqrt((squares[:, None] + squares - 2 * ends @ ends.T).max().clip(0)))
+
+
+def _in_patient(points: NDArray[Any], prepared: Prepared, crop: Crop) -> NDArray[Any]:
+    """Points (x, y, slice), with x and y on the measuring grid, in millimetres of the patient frame."""
     volume, stack = prepared.volume, prepared.stack
     assert volume.affine is not None
-    x, y = ((points + 0.5) / MEASURING_SIDE * (crop.width, crop.height) + (crop.left, crop.top)).T
-    voxels = np.column_stack(np.broadcast_arrays(*stack.voxel((members.start + members.stop - 1) / 2, x, y)))
+    x, y = ((points[:, :2] + 0.5) / MEASURING_SIDE * (crop.width, crop.height) + (crop.left, crop.top)).T
+    voxels = np.column_stack(stack.voxel(points[:, 2], x, y))
     if (places := volume.places()) is not None:
         voxels[:, 2] = np.interp(voxels[:, 2], np.arange(len(places)), places)
     return np.asarray(voxels @ volume.affine[:3, :3].T + volume.affine[:3, 3])
