@@ -308,3 +308,12 @@ def test_folders_named_tumor_and_notumor(tmp_path):
     assert model["classes"]["meningioma"]["precision"]["value"] is None  # it would be 0 of 1
     assert model["macro"]["recall"]["value"] == pytest.approx((3 / 4 + 2 / 3) / 2)
     assert "any tumour" in page.drawn_text
+
+
+def test_a_full_disk_leaves_the_earlier_report_whole(tmp_path):
+    put(tmp_path / "in/notumor/a.png", encoded(head()))
+    earlier = put(tmp_path / "out/report.json", b"earlier")
+    (tmp_path / "out/cases.csv").symlink_to("/dev/full")
+    arguments = ["evaluate", toy_path(), "--data", tmp_path / "in", "--quick", "--output", tmp_path / "out"]
+    assert main(list(map(str, arguments))) == 2
+    assert (earlier.read_bytes(), len(list(earlier.parent.iterdir()))) == (b"earlier", 2)

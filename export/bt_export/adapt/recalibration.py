@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
-import onnxruntime
 from numpy.typing import NDArray
 from onnx import numpy_helper, parser
 
+from bt_export.graph.verify import session_for
 from bt_export.heads.lowering import IR_VERSION, OPSET
 from bt_runtime.model import ModelInfo
 
@@ -108,8 +108,5 @@ def recalibrated(
     step: onnx.ModelProto, old: NDArray[Any], tuned: NDArray[Any], sequences: NDArray[Any]
 ) -> NDArray[Any]:
     """What the step makes of rows of probabilities, each with the index of its sequence."""
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = 1
-    session = onnxruntime.InferenceSession(step.SerializeToString(), options, providers=["CPUExecutionProvider"])
     given = {"old": old.astype(np.float32), "tuned": tuned.astype(np.float32), "sequence": sequences[:, None]}
-    return np.asarray(session.run(None, given)[0])
+    return np.asarray(session_for(step, fused=True).run(None, given)[0])

@@ -14,6 +14,7 @@ from bt_export.data.dataset import canvas_side
 from bt_export.data.masks import read_mask
 from bt_export.data.series import LabelledSeries
 from bt_export.data.slab_labels import labelled_cuts
+from bt_export.errors import AdaptError
 from bt_export.evaluation.outcomes import Outcome
 
 
@@ -22,7 +23,13 @@ def labelled_series(outcomes: Sequence[Outcome], cache: Path) -> list[LabelledSe
     series = []
     for number, one in enumerate(tqdm(outcomes, "preparing slabs", disable=None, leave=False)):
         entry = replace(one.cases[0].entry, group=one.patient, sequence=one.reply and one.reply.result.sequence)
-        stored = cached(cache, [], number, partial(_own_cut, one))
+        try:
+            stored = cached(cache, [], number, partial(_own_cut, one))
+        except OSError as error:
+            raise AdaptError(
+                f"can't keep the slabs in {cache.parent} ({error.strerror or 'it is full'}); "
+                "free some room, or set TMPDIR to a folder on a larger disk"
+            ) from error
         series += [LabelledSeries(entry, np.array(one.allowed), cut) for cut in stored]
     return series
 

@@ -167,9 +167,8 @@ def tune(
     first, taught = examples(0)[0], {str(one.entry.sequence) for one in series}
     torch.manual_seed(0)
     start = Correction(first[2:], _is_taught(graph, info, taught))
-    branches = [
-        copy.deepcopy(start).to(memory_format=torch.channels_last) for _ in range(count + 1)
-    ]  # the last one leaves out no fold
+    start.to(memory_format=torch.channels_last)
+    branches = [copy.deepcopy(start) for _ in range(count + 1)]  # the last one leaves out no fold
     optimisers = [new_optimiser(branch, recipe.schedule) for branch in branches]
     for step in trange(steps, desc="tuning the mask", disable=None, leave=False):
         inputs, marks, of_fold = examples(step)
@@ -254,9 +253,7 @@ class _WithAnyWeights(nn.Module):
 
 
 def _traced(branch: Correction, inputs: Sequence[Tensor]) -> onnx.ModelProto:
-    weights, batch = (
-        [values.clone(memory_format=torch.contiguous_format) for values in branch.state_dict().values()],
-        {0: torch.export.Dim("batch")},
-    )
+    weights = [values.clone(memory_format=torch.contiguous_format) for values in branch.state_dict().values()]
     named = {f"input{number}": values for number, values in enumerate((*weights, *inputs))}
-    return traced(_WithAnyWeights(branch), named, ["corrected"], ((None,) * len(weights) + (batch,) * len(inputs),))
+    dynamic_axes = (None,) * len(weights) + ({0: torch.export.Dim("batch")},) * len(inputs)
+    return traced(_WithAnyWeights(branch), named, ["corrected"], (dynamic_axes,))

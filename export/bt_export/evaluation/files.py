@@ -1,7 +1,9 @@
 """Write a report as `report.json`, `report.html` and `cases.csv`."""
 
 import csv
+import io
 import json
+from contextlib import ExitStack
 from pathlib import Path
 
 import jinja2
@@ -14,12 +16,17 @@ from bt_runtime.support import atomic_write, csv_cell, printable
 
 def write_report(report: Record, pictures: Record, folder: Path) -> None:
     """`pictures` are the data URIs that only the page holds."""
-    texts = {"report.json": json.dumps(report, indent=1, allow_nan=False), "report.html": _page(report, pictures)}
-    for name, text in texts.items():
-        with atomic_write(folder / name, "w", encoding="utf-8", errors="backslashreplace") as stream:
-            stream.write(text)
-    with atomic_write(folder / "cases.csv", "w", encoding="utf-8", errors="backslashreplace", newline="") as stream:
-        csv.writer(stream).writerows(_rows(report))
+    csv.writer(cases := io.StringIO()).writerows(_rows(report))
+    texts = {
+        "report.json": json.dumps(report, indent=1, allow_nan=False),
+        "report.html": _page(report, pictures),
+        "cases.csv": cases.getvalue(),
+    }
+    with ExitStack() as drafts:  # none takes its place until all are written, so two runs are never mixed
+        for name, text in texts.items():
+            stream = drafts.enter_context(atomic_write(folder / name))
+            stream.write(text.encode(errors="backslashreplace"))
+            stream.flush()
 
 
 def _page(report: Record, pictures: Record) -> str:

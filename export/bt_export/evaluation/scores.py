@@ -60,8 +60,6 @@ def model_scores(info: ModelInfo, outcomes: Sequence[Outcome], by_source: Split)
     together = _by_class(info, heads)
     for kind, members in kinds.items():
         units[kind] |= together if len(kinds) == 1 else _by_class(info, members)
-    if units["pictures"] and "peak_in_box" in units["pictures"]["all"]:
-        together["map_peak_in_box"] = units["pictures"]["all"]["peak_in_box"]
     lists = {
         "worst_mistakes": [_line(one) for one in worst_mistakes(outcomes)],
         "every_study": [_line(one) for one in worst_first(studies)],

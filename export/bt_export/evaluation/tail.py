@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 import onnx
-import onnxruntime
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
@@ -17,8 +16,8 @@ from torch.nn import functional
 
 from bt_export.errors import ExportError
 from bt_export.graph.compose import STEP
+from bt_export.graph.verify import session_for
 from bt_runtime.model import INPUT
-from bt_runtime.support import usable_cores
 
 _AS_IN_TORCH = ("Abs", "Add", "Div", "Erf", "Exp", "Log", "MatMul", "Mul", "Neg", "Relu", "Sigmoid", "Sub")
 _LAYOUTS = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")
@@ -100,13 +99,8 @@ class Tail:
         )
         del graph.output[:]
         graph.output.extend(onnx.ValueInfoProto(name=name) for name in self._names)
-        options = onnxruntime.SessionOptions()
-        options.log_severity_level, options.intra_op_num_threads = 3, usable_cores()
-        options.add_session_config_entry("session.force_spinning_stop", "1")
         probe = onnx.helper.make_model(graph, opset_imports=model.opset_import, ir_version=model.ir_version)
-        self._session = onnxruntime.InferenceSession(
-            probe.SerializeToString(), options, providers=["CPUExecutionProvider"]
-        )
+        self._session = session_for(probe, fused=True)
 
     def __call__(self, images: NDArray[np.uint8]) -> tuple[list[Tensor], Tensor]:
         """The feature maps, and the end's values as a function of them."""

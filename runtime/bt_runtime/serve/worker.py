@@ -93,9 +93,7 @@ class Worker:
         # All that a report follows from. The same exam, sent again to the same model, needs no second one.
         names = sorted(path.name for path in images)
         with_masks = self._config.send_masks and model.classifier.info.has_mask
-        destinations: tuple[object, ...] = self._config.send_to, self._config.webhook
-        if with_masks:  # without them, the fingerprints that the spool holds stay valid
-            destinations += ("masks",)
+        destinations = self._config.send_to, self._config.webhook, with_masks
         facts = names, sorted(set(shortfalls)), heading and heading.values(), model.checksum, destinations
         fingerprint = digest(ascii(facts))
         if fingerprint == earlier.get("fingerprint") and not moved:
