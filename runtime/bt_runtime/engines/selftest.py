@@ -13,9 +13,15 @@ from bt_runtime.model import FEATURES, PROBABILITIES, SelfTest
 _CLEAR_MARGIN = 0.5  # a smaller lead can be lost to rounding alone
 
 
-def check(engine: Engine, test: SelfTest, rows: list[int] | None = None) -> float:
+def check(engine: Engine, test: SelfTest) -> None:
+    """Raises if an answer is wrong. No batch is larger than usual, as an engine keeps the memory of its largest."""
+    rows = list(range(len(test.features)))
+    for start in range(0, len(rows), engine.batch_size):
+        _check_batch(engine, test, rows[start : start + engine.batch_size])
+
+
+def _check_batch(engine: Engine, test: SelfTest, rows: list[int]) -> float:
     """The largest relative error of the features, in one batch of these stored images. Raises if an answer is wrong."""
-    rows = rows or list(range(len(test.features)))
     packed = (np.frombuffer(base64.b64decode(test.images_png_base64[row]), np.uint8) for row in rows)
     outputs = engine.run(np.array([cv2.imdecode(png, cv2.IMREAD_GRAYSCALE) for png in packed], np.uint8))
     features, found = np.array(test.features)[rows], outputs[FEATURES][:, :: test.feature_step]
@@ -36,7 +42,7 @@ def check_every_size(engine: Engine, test: SelfTest) -> float:
     # Twice at each size, and never with an image in its place of the call before, so that a stale answer is wrong.
     sizes = np.repeat(np.arange(engine.batch_size) + 1, 2)
     batches = ((np.arange(size) + call) % len(test.features) for call, size in enumerate(sizes))
-    return max(check(engine, test, rows.tolist()) for rows in batches)
+    return max(_check_batch(engine, test, rows.tolist()) for rows in batches)
 
 
 def wrong_labels(found: ArrayLike, expected: ArrayLike) -> int:
