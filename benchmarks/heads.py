@@ -52,7 +52,7 @@ def main() -> None:
         **members,
         "stack of the last four": StackingClassifier(list(members.items()), LogisticRegression(), cv="prefit"),
     }
-    print("| Head | ms | Of the backbone | Stock skl2onnx, ms |\n|---|--:|--:|--:|")
+    print("| Head | ms | Beside `mica`'s network | Stock skl2onnx, ms |\n|---|--:|--:|--:|")
     for name, estimator in heads.items():
         estimator.fit(features[:_REFERENCES], labels[:_REFERENCES])
         queries, stock = features[_REFERENCES:], ""
@@ -66,7 +66,9 @@ def main() -> None:
 def _milliseconds(model: onnx.ModelProto, inputs: Any) -> float:
     import onnxruntime  # only now, after bt_export has switched its telemetry off
 
-    session, times = onnxruntime.InferenceSession(model.SerializeToString()), []
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1  # as the runtime runs a slice
+    session, times = onnxruntime.InferenceSession(model.SerializeToString(), options), []
     for index in range(200):
         feed = {session.get_inputs()[0].name: inputs[index % len(inputs)][None]}
         started = time.perf_counter()

@@ -18,6 +18,7 @@ from threadpoolctl import threadpool_limits
 from bt_bench.case import Case
 from bt_runtime.errors import BtError
 from bt_runtime.filters import filtered
+from bt_runtime.support import usable_cores
 
 Image = NDArray[Any]
 Run = Callable[[Image], Any]
@@ -51,7 +52,8 @@ class Pipeline:
         cv2.setNumThreads(0)
         threadpool_limits(1)
         sklearn.set_config(assume_finite=True)
-        self._run, self.engine = _ENGINES[case.backend](folder, shape, case.threads or 0), f"{case.backend}, plain"
+        threads = case.threads or usable_cores()  # the engines' own defaults ignore affinity masks and quotas
+        self._run, self.engine = _ENGINES[case.backend](folder, shape, threads), f"{case.backend}, plain"
 
     def predict(self, files: list[str]) -> int:
         batch = np.array(list(map(self._preprocessed, files)), np.float32)
@@ -110,8 +112,7 @@ def _torch(folder: Path, _shape: list[Any], threads: int) -> Run:
     import torch
 
     network = torch.load(folder / "network.pt", weights_only=False).to(memory_format=torch.channels_last)
-    if threads:
-        torch.set_num_threads(threads)
+    torch.set_num_threads(threads)
     return torch.inference_mode()(lambda batch: network(torch.from_numpy(batch)).numpy())
 
 
