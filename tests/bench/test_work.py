@@ -23,7 +23,7 @@ from tests.helpers import ROOT, encoded, head, put, run, save, whole_head
 from tests.toy_model import toy_path
 
 
-@pytest.mark.parametrize(("backend", "split_into"), [("onnxruntime", 8), ("openvino", 1)])
+@pytest.mark.parametrize(("backend", "split_into"), [("onnxruntime", 16), ("openvino", 1)])
 def test_a_row_shows_the_batch_that_the_library_ran(backend, split_into, tmp_path, monkeypatch):
     write_phantoms(tmp_path, 1)
     seen, infer, session_run = [], openvino.InferRequest.infer, onnxruntime.InferenceSession.run

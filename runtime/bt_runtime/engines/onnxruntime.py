@@ -15,7 +15,7 @@ class OnnxRuntime:
     def __init__(self, model: Model, settings: Settings) -> None:
         if (settings.device or "CPU").upper() != "CPU":
             raise UnavailableError(f"onnxruntime runs on the CPU only, not on {settings.device}")
-        self.batch_size = settings.batch_size or (1 if model.info.is_heavy else 8)
+        self.batch_size = settings.batch_size or (1 if model.info.is_heavy else 16)
         self.streams = settings.threads if settings.mode == "throughput" else 1
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = settings.threads // self.streams

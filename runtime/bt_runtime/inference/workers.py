@@ -23,7 +23,7 @@ from bt_runtime.scans import Series, Spread
 from bt_runtime.support import ordered_map
 from bt_runtime.support.threads import helped_map, wait_for_native_threads
 
-_BATCHES_A_CHUNK = 4  # what a thread takes at a time: each hand-over costs the others the interpreter lock
+_BATCHES_A_CHUNK = 2  # what a thread takes at a time: each hand-over costs the others the interpreter lock
 _MOST_SETTLING_S = 1.0
 _ALIVE: "weakref.WeakSet[Workers]" = weakref.WeakSet()
 _inherited_openvino = False
