@@ -114,10 +114,10 @@ def _variants(options: argparse.Namespace) -> dict[str, Variant]:
 
 def _inputs(options: argparse.Namespace, scratch: Path) -> tuple[Case, dict[str, str]]:
     """What all rows share, and the lines of the header that describe their inputs."""
-    folder, exams, header = options.data or scratch / "scans", [], {"files": "those of the exams"}
+    folder, exams, header = options.data or scratch / "exam", [], {"files": "those of the exams"}
     if options.work != ["exam"]:
         if options.data is None:
-            write_phantoms(folder, _GENERATED_FILES)
+            write_phantoms(folder := scratch / "scans", _GENERATED_FILES)
         kind = "files" if options.data else "generated 512 x 512 JPEG phantoms"
         header["files"] = f"{len(list_scans(folder))} {kind}"
     if "exam" in options.work:
@@ -172,9 +172,10 @@ def _judge(options: argparse.Namespace, profile: Profile | None, report: Report)
         say(f"no row is within the budget for: {', '.join(sorted(over))}")
     if options.save_profile:
         if not profile:
-            say("no row from files qualifies, so no profile was saved")
+            say("no row of exams or files qualifies, so no profile was saved")
             return 1
-        chosen = f"{profile.model} on {profile.backend}, batch {profile.batch_size}, {profile.threads} threads"
+        batch = f", batch {profile.batch_size}" if profile.batch_size else ""
+        chosen = f"{profile.model} on {profile.backend}{batch}, {profile.threads} threads"
         say(f"saved {chosen} in {options.save_profile}")
         return 0
     return int(bool(over))

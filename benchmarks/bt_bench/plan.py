@@ -69,11 +69,12 @@ class Bench:
         report.rows += self._skipped
 
     def best_profile(self, rows: list[Row]) -> Profile | None:
-        """The fastest row from files that keeps to the budgets and to FP32's answers."""
+        """The fastest row that keeps to the budgets and to FP32's answers: of exams if those were timed, or files."""
+        work = "exam" if "exam" in self._options.work else "files"
         fit = [
             row
             for row in rows
-            if row.work == "files" and row.batch_size and row.images_per_second and not row.peer
+            if row.work == work and _has_budgets(work, row.batch_size) and row.images_per_second and not row.peer
             if row.within_budget is not False
             and (row.agreement_with_fp32 is None or row.agreement_with_fp32 >= _LEAST_AGREEMENT)
         ]
@@ -118,7 +119,8 @@ class Bench:
 
     def _quality(self, name: str, case: Case) -> Record:
         info = self.models[name].info
-        if info.untrained or case.work == "exam" or "error" in (ours := self._answered(case)):
+        is_wanted = case.work != "exam" or self._options.save_profile
+        if info.untrained or not is_wanted or "error" in (ours := self._answered(case)):
             return {}
         right = [label == truth for label, truth in zip(ours["labels"], ours["truths"], strict=True) if truth]
         found: Record = {"accuracy": round(fmean(right), 4) if right else None}

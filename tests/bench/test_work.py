@@ -38,10 +38,10 @@ def test_a_row_shows_the_batch_that_the_library_ran(backend, split_into, tmp_pat
 
     monkeypatch.setattr(openvino.InferRequest, "infer", on_openvino)
     monkeypatch.setattr(onnxruntime.InferenceSession, "run", on_onnxruntime)
-    for work, expected in (("model", 12), ("files", split_into)):
-        subject = open_subject(Case(str(toy_path()), backend, work, 12, str(tmp_path), 0, threads=1))
+    for work, expected in (("model", 20), ("files", split_into)):
+        subject = open_subject(Case(str(toy_path()), backend, work, 20, str(tmp_path), 0, threads=1))
         seen.clear()
-        assert (subject.call(12), subject.engine_batch(), max(seen)) == (12, expected, expected)
+        assert (subject.call(20), subject.engine_batch(), max(seen)) == (20, expected, expected)
 
 
 def test_a_generated_exam_goes_from_dicom_to_the_answer():
@@ -51,6 +51,16 @@ def test_a_generated_exam_goes_from_dicom_to_the_answer():
     assert (done.returncode, row["error"], row["within_budget"]) == (1, None, False)
     assert row["exams_per_hour"] == pytest.approx(3600 / row["seconds_per_exam"], rel=0.01)
     assert row["images_per_second"] * row["seconds_per_exam"] == pytest.approx(600, rel=0.01)
+
+
+def test_exams_choose_a_profile_that_agrees_with_fp32(tmp_path):
+    generated.write_series(tmp_path / "exam", 8, size=64)
+    arguments = ["--work", "exam", "--backend", "onnxruntime", "--threads", 1, "--seconds", 0.01, "--format", "json"]
+    model = ["--model", toy_path(), "--data", tmp_path / "exam"]
+    done = run("bt-bench", *arguments, *model, "--save-profile", tmp_path / "profile.json")
+    assert (done.returncode, json.loads(done.stdout)["rows"][0]["agreement_with_fp32"]) == (0, 1)
+    saved = json.loads((tmp_path / "profile.json").read_text())
+    assert saved == {"model": str(toy_path()), "backend": "onnxruntime", "threads": 1, "mode": "throughput"}
 
 
 def test_a_folders_exams_are_its_studies_and_each_is_timed_as_often(tmp_path):
