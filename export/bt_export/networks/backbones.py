@@ -1,8 +1,6 @@
 """Backbones by name: those in the table here, and all of timm's. Each has `forward_features`."""
 
 from collections.abc import Callable
-from functools import partial
-from itertools import pairwise
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -32,18 +30,27 @@ class _Stack(nn.Module):
         return self.features(values)
 
 
-def _vbm(settings: Network, widths: tuple[int, ...], kernel: int, pool: int) -> nn.Module:
+def _vbm(settings: Network) -> nn.Module:
     layers: list[nn.Module] = []
-    for inputs, outputs in pairwise((1, *widths)):
-        layers += [nn.Conv2d(inputs, outputs, kernel, padding=kernel // 2), nn.BatchNorm2d(outputs)]
-        layers += [ACTIVATIONS[settings.activation](outputs), nn.MaxPool2d(pool)]
+    for inputs, outputs in ((1, 8), (8, 16), (16, 32)):
+        layers += [nn.Conv2d(inputs, outputs, 3, padding=1), nn.BatchNorm2d(outputs)]
+        layers += [ACTIVATIONS[settings.activation](outputs), nn.MaxPool2d(2)]
     return _Stack(nn.Sequential(*layers[:-1]))
+
+
+def _vbm_wide(settings: Network) -> nn.Module:
+    """Large pools forgive a shifted edge. They come before the norms, which then have far fewer values to work on."""
+    layers: list[nn.Module] = []
+    for inputs, outputs, pool in ((1, 8, 4), (8, 32, 8), (32, 256, None)):
+        layers += [nn.Conv2d(inputs, outputs, 5, padding=2), nn.MaxPool2d(pool) if pool else nn.Identity()]
+        layers += [nn.BatchNorm2d(outputs), ACTIVATIONS[settings.activation](outputs)]
+    return _Stack(nn.Sequential(*layers))
 
 
 _OURS: dict[str, Callable[[Network], nn.Module]] = {
     "mica": lambda settings: Mica(settings.without),
-    "vbm": partial(_vbm, widths=(8, 16, 32), kernel=3, pool=2),
-    "vbm_wide": partial(_vbm, widths=(8, 32, 128), kernel=5, pool=4),
+    "vbm": _vbm,
+    "vbm_wide": _vbm_wide,
     "nasnet_mobile": lambda _: NasNetMobile(),
     "squeezenet1_1": lambda _: _Stack(torchvision.models.squeezenet1_1().features),
 }
