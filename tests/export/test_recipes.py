@@ -1,5 +1,8 @@
 import csv
 import json
+import os
+from itertools import groupby
+from pathlib import Path
 
 import cv2
 import nibabel
@@ -11,6 +14,7 @@ import torch
 from safetensors.torch import save_file
 
 from bt_export.cli.main import main
+from bt_export.data.augmented import with_copies
 from bt_export.data.dataset import load_slices
 from bt_export.errors import DataError, ExportError, RecipeError
 from bt_export.evaluation.explain import Explainer
@@ -25,10 +29,12 @@ from bt_export.networks.dncnn import SHAPES, Denoiser, load_denoiser
 from bt_export.networks.mica import Mica
 from bt_export.networks.nasnet import NasNetMobile
 from bt_export.recipes.tables import Labels, built_in, load_recipe
+from bt_export.training.batches import Batches
 from bt_export.training.denoising import psnr_db
 from bt_export.training.run import Plan, Run
 from bt_export.training.trainer import train
 from bt_runtime import Classifier, ModelError
+from bt_runtime.decision import has_leaking_split
 from bt_runtime.engines import tensorrt_plans
 from bt_runtime.model import load_model
 from tests.export.toys import CLASSES, toy
@@ -208,6 +214,69 @@ def test_volumes_with_masks_become_labelled_slices(tmp_path):
     assert [row["label"] for row in rows] == (["notumor"] * 3 + ["LGG"] * 2 + ["notumor"] * 5) * 2
     assert [float(rows[3][key]) for key in ("x0", "y0", "x1", "y1")] == [0.5, 0.25, 0.75, 0.375]
     assert load_slices([tmp_path / "out/slices.csv"], Labels(), 32)[1].names == ("HGG", "LGG", "notumor")
+
+
+def test_real_brats_slices_follow_their_masks(tmp_path):
+    if not os.environ.get("BT_SERIES"):
+        pytest.skip("set BT_SERIES to the folder of the prepared series")
+    series, folder = Path(os.environ["BT_SERIES"]), tmp_path / "HGG"
+    folder.mkdir()
+    for patient in sorted((series / "brats").iterdir()):
+        (folder / f"{patient.name}_t2.nii.gz").symlink_to(patient / f"anat/{patient.name}_T2w.nii.gz")
+        (folder / f"{patient.name}_seg.nii.gz").symlink_to(series / f"masks/{patient.name}_seg.nii.gz")
+    assert main(["slices", str(folder), "--output", str(tmp_path / "out"), "--sequences", "t2"]) == 0
+    with (tmp_path / "out/slices.csv").open() as stream:
+        rows = list(csv.DictReader(stream))
+    assert (len({row["group"] for row in rows}), {row["label"] for row in rows}) == (13, {"HGG", "notumor"})
+    for patient, its_rows in groupby(rows, lambda row: row["group"]):
+        # Stored as left, back, up in millimetres, so a transposed slice is upright.
+        scan, mask = (np.asarray(nibabel.load(folder / f"{patient}_{n}.nii.gz").dataobj).T for n in ("t2", "seg"))
+        for row in its_rows:
+            frame, picture = int(row["path"][-7:-4]), cv2.imread(str(tmp_path / "out" / row["path"]), -1)
+            assert np.corrcoef(picture.ravel(), scan[frame].ravel())[0, 1] > 0.9999
+            if row["label"] == "notumor":
+                assert not mask[max(0, frame - 5) : frame + 6].any()
+            else:
+                y, x = np.nonzero(mask[frame])
+                box = [round(240 * float(row[key])) for key in ("x0", "y0", "x1", "y1")]
+                assert (box, len(x) >= 100) == ([x.min(), y.min(), x.max() + 1, y.max() + 1], True)
+
+
+def test_copies_cross_the_folds_only_when_they_are_by_image(classes_folder, tmp_path):
+    rows = [
+        f"{classes_folder}/{c}/{n}.png,{c},{c}{n},{n % 5}"
+        for c in CLASSES[:2]
+        for n in range(24 - 8 * CLASSES.index(c))
+    ]
+    manifest = put(tmp_path / "m.csv", "\n".join(["path,label,group,fold", *rows]).encode())
+    recipe = load_recipe("vbm-cnn", [*SMALL, "network.height=48", "augmentation.copies=3"], ["augment-first"])
+    shared = {}
+    for split in ("groups", "publisher"):
+        data = Run(tmp_path, Plan(recipe=recipe, data=(manifest,), split=split, held_out=(3, 0))).load_data()
+        parts = data.training, data.validation, data.held_out
+        assert not any((part.folds == 0).any() for part in parts)
+        trained, _, scored = ({source.partition(" (copy")[0] for source in part.sources} for part in parts)
+        shared[split] = len(trained & scored) / len(scored)
+    assert (shared["groups"], shared["publisher"] > 0.8) == (0, True)
+
+    originals = load_slices([manifest], Labels(), 64)[0]
+    enlarged = with_copies(originals, recipe.augmentation, 0)
+    assert enlarged.allowed.sum(axis=0).tolist() == [80, 80]
+    assert np.array_equal(enlarged.images[:40], originals.images)
+    assert len(np.unique(enlarged.images, axis=0)) == len(set(enlarged.sources)) == 160
+    batches = Batches(data.training, (), recipe, data.background, 0)
+    assert {image.numpy().tobytes() for image in batches[0].images} <= {one.tobytes() for one in data.training.images}
+    with pytest.raises(RecipeError, match="copies needs"):
+        load_recipe("edge", ["augmentation.copies=1"])
+
+
+def test_cross_validation_by_image_says_that_it_leaks(classes_folder, tmp_path, capsys):
+    settings = [f"--set={one}" for one in (*SMALL, "network.height=64", "augmentation.copies=1", "schedule.epochs=1")]
+    arguments = ["ablate", "vbm-cnn", *settings, "--data", str(classes_folder), "--vary=wide"]
+    assert main([*arguments, "--split=publisher", "--output", str(tmp_path)]) == 0
+    assert "LEAKING" in capsys.readouterr().out
+    assert json.loads((tmp_path / "results.json").read_text())["leaking"]
+    assert has_leaking_split(load_model(tmp_path / "variant0-fold1/variant0.onnx").info)
 
 
 @pytest.mark.parametrize(
