@@ -57,10 +57,11 @@ TRIALS = {
     "gamma-glcm-trained-tap": Trial(
         "gamma-glcm --option slim --option trained-tap", "nickparvar", [File("tap-115")], slices=2100
     ),
-    "xcepfusion": Trial(
-        "xcepfusion --option stand-in",
+    "xcepfusion": Trial("xcepfusion --option stand-in", "br35h", [File("logistic", published="99.00")]),
+    "xcepfusion-relu": Trial(
+        "xcepfusion --option stand-in --set network.backbone=mobilenetv4_conv_small.e2400_r224_in1k",
         "br35h",
-        [File("logistic", published="99.00"), File("logistic-int8", "--precision int8")],
+        [File("logistic"), File("logistic-int8", "--precision int8")],
     ),
     "squeezed-eff": Trial(
         "squeezed-eff --option stand-in --option one-cycle --epochs 20 --set schedule.batch_size=64",
@@ -111,8 +112,11 @@ def _scored(model: Path, file: File, manifest: Path, fold: str) -> str:
         return _REFUSED
     if not report.exists():
         _run("evaluate", model, "--data", manifest, "--fold", fold, "--quick", "--output", report.parent)
-    (found,) = json.loads(report.read_text())["models"].values()
-    return _percent(found["accuracy"])
+    found = json.loads(report.read_text())
+    (scores,), (overlap,) = found["models"].values(), found["overlap"].values()
+    # A split by image keeps the copies of fold 0 that lie in other folds, so their groups are not unseen.
+    is_partly_seen = fold == _SPLITS["groups"] and overlap["copies"]
+    return _percent(overlap["accuracy_of_the_rest"] if is_partly_seen else scores["accuracy"])
 
 
 def _cross_validated(trial: Trial, whole: Path, stem: Path, passed_on: Sequence[str]) -> Iterator[list[str]]:

@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+import onnx
 import torch
 from numpy.typing import NDArray
 from sklearn.datasets import make_classification
@@ -29,10 +30,28 @@ _LINEAR_HEAD_ROWS = 240  # its size is the same for any number
 _FACTORS = 24  # the directions in which made-up features vary
 
 
+class Untrained(NamedTuple):
+    """A recipe's graph with random weights, in FP32."""
+
+    body: onnx.ModelProto
+    head: onnx.ModelProto
+    info: ModelInfo
+    calibration: NDArray[np.uint8]
+
+    def write(self, output: Path, precision: str) -> ModelInfo:
+        graph = join(convert(self.body, precision, self.calibration), self.head)
+        return finish.write(graph, replace(self.info, precision=precision), output)
+
+
 def export_untrained(recipe: Recipe, output: Path, heads: Sequence[str] = (), precision: str = "fp32") -> ModelInfo:
     """The file is marked, and has passed no gate. A classical head has the size that real training gives it."""
+    return untrained(recipe, heads).write(output, precision)
+
+
+def untrained(recipe: Recipe, heads: Sequence[str] = ()) -> Untrained:
+    """Most of an export's time goes here, and the result serves every precision."""
     name = usable_heads(recipe, heads)[0]
-    info = replace(described(recipe, _CLASSES, _BACKGROUND, name, precision), untrained=True)
+    info = replace(described(recipe, _CLASSES, _BACKGROUND, name, "fp32"), untrained=True)
     images = phantoms(info, _IMAGES)
     torch.manual_seed(0)
     network = new_network(recipe.changed(settings=["network.frozen_share=0"]), len(_CLASSES), _BACKGROUND, False)
@@ -47,7 +66,7 @@ def export_untrained(recipe: Recipe, output: Path, heads: Sequence[str] = (), pr
         estimator = made_up_head(name, features, recipe.head.pca)
     head = lower(Head(estimator, temperature=1.0, floor=1.0), features.shape[1])  # it is never sure of anything
     info.provenance.update(parameter_counts(body), training_slices=_TRAINING_SLICES)
-    return finish.write(join(convert(body.to_onnx(), precision, images), head), info, output)
+    return Untrained(body.to_onnx(), head, info, images)
 
 
 def made_up_head(name: str, examples: NDArray[Any], pca: int = 0) -> Any:
