@@ -4,20 +4,24 @@ import os
 from functools import cache
 
 import numpy as np
+import openvino
 import pytest
 import torch
+from timm.layers import AvgPool2dSame
 from timm.models.densenet import DenseNet
+from torch import nn
 
 from bt_export.errors import ExportError
 from bt_export.fuse import fitted_images
 from bt_export.graph.body import Body
-from bt_export.graph.compose import join
+from bt_export.graph.compose import from_torch, join
 from bt_export.graph.untrained import export_untrained
-from bt_export.graph.verify import on_engines, stamped
+from bt_export.graph.verify import on_engines, run_exactly, stamped
 from bt_export.heads.fitting import softmax_head
 from bt_export.heads.lowering import Head, lower
 from bt_export.networks import LesionNet, backbones
 from bt_export.quantise import precision, trial
+from bt_export.quantise.rewrites import with_padded_means_as_convolutions
 from bt_export.recipes.tables import Enhancement, Features, Network, load_recipe
 from bt_runtime import Classifier
 from bt_runtime.engines import ENGINES, tensorrt_plans
@@ -62,6 +66,19 @@ def test_a_densenet_runs_in_int8(monkeypatch, tmp_path):
         for name in ("onnxruntime", "openvino")
     )
     assert np.linalg.norm(ours - theirs) < 0.05 * np.linalg.norm(ours)
+
+
+def test_openvino_is_right_in_int8_on_a_padded_average_pool():
+    torch.manual_seed(0)
+    layers = nn.Conv2d(1, 8, 3, 8), AvgPool2dSame(3, 2), nn.Conv2d(8, 8, 1), nn.Flatten()
+    network = nn.Sequential(nn.Unflatten(1, (1, 64)), *layers)
+    network.register_forward_pre_hook(lambda _, given: given[0] / 255 - 0.5)
+    body = from_torch(network, torch.from_numpy(IMAGES[:2]), ["features"])
+    expected = run_exactly(body, IMAGES)["features"]
+    assert run_exactly(with_padded_means_as_convolutions(body), IMAGES)["features"] == pytest.approx(expected, abs=1e-5)
+    lowered = openvino.Core().read_model(precision.convert(body, "int8", IMAGES).SerializeToString())
+    found = openvino.compile_model(lowered, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})(IMAGES)["features"]
+    assert np.linalg.norm(found - expected) < 0.02 * np.linalg.norm(expected)
 
 
 def test_an_engine_that_crashes_is_an_error(monkeypatch, tmp_path):

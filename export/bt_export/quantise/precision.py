@@ -18,7 +18,12 @@ from onnxruntime.transformers.float16 import convert_float_to_float16
 
 from bt_export.graph.compose import STEP
 from bt_export.quantise.equalise import equalised, with_rounded_weights
-from bt_export.quantise.rewrites import with_gathered_doubling, with_global_pools, with_packed_stem
+from bt_export.quantise.rewrites import (
+    with_gathered_doubling,
+    with_global_pools,
+    with_packed_stem,
+    with_padded_means_as_convolutions,
+)
 from bt_runtime.model import INPUT
 
 PRECISIONS = ("fp32", "fp16", "int8", "int8-symmetric")
@@ -52,6 +57,7 @@ def convert(
     body = with_global_pools(body)
     layers, sample = set(convolutions(body)) - set(in_float), images[:_TUNING_IMAGES]
     body = with_rounded_weights(equalised(body, sample), layers, sample)
+    body = with_padded_means_as_convolutions(body)
     if not symmetric:  # the symmetric form is for TensorRT, which has its own layouts
         body = with_gathered_doubling(body)
         if (stem := convolutions(body)[0]) in layers:

@@ -94,6 +94,23 @@ def with_global_pools(body: onnx.ModelProto) -> onnx.ModelProto:
     return _without_unused_tensors(body)
 
 
+def with_padded_means_as_convolutions(body: onnx.ModelProto) -> onnx.ModelProto:
+    """In INT8, OpenVINO gets the border wrong if an average pool follows a padding, as it does in NASNet."""
+    body, shapes = copy.deepcopy(body), _shapes(body)
+    padded = {node.output[0] for node in body.graph.node if node.op_type == "Pad"}
+    for node in body.graph.node:
+        if node.op_type != "AveragePool" or node.input[0] not in padded:
+            continue
+        given, channels = _attributes(node), shapes[node.input[0]][1]
+        if not (any(given.get("pads", ())) or given.get("ceil_mode")):
+            kernel, name = given["kernel_shape"], f"{node.name}/weights"
+            weights = np.full((channels, 1, *kernel), 1 / np.prod(kernel), np.float32)
+            body.graph.initializer.append(numpy_helper.from_array(weights, name))
+            settings = {"group": channels, "strides": given.get("strides", [1, 1])}
+            node.CopyFrom(helper.make_node("Conv", [node.input[0], name], node.output, node.name, **settings))
+    return body
+
+
 def _insert(graph: onnx.GraphProto, index: int, source: str, steps: Sequence[_Step], output: str) -> None:
     """A chain of nodes from `source` to `output`."""
     for number, (operator, constant, attributes) in enumerate(steps):
