@@ -6,7 +6,6 @@ import threading
 import time
 from typing import Any
 
-import pydicom.config
 from pydicom import Dataset
 from pynetdicom import AE, _config, build_context, evt, register_uid
 from pynetdicom.association import Association
@@ -33,7 +32,6 @@ _MOST_PRIVATE_CLASSES = 256
 _MOST_PENDING_BYTES = limits.MAX_FILE_BYTES + 64 * limits.MIB  # a little over the limit still gets an answer
 
 _config.LOG_HANDLER_LEVEL = "none"  # its handlers describe every message, which is slow
-pydicom.config.settings.reading_validation_mode = pydicom.config.IGNORE  # it would only warn, and nobody is told
 
 
 class Node:
