@@ -76,3 +76,10 @@ def test_slices_are_alike_by_their_anatomy_and_not_their_brightness():
     narrow = cv2.ellipse(np.zeros((SIDE, SIDE), np.float32), ((100, 100), (90, 190), 0), 0.4, -1)
     code, brighter, other = map(lesions.likeness_code, (brain(), brain(level=0.8), narrow))
     assert code @ brighter > 0.99 > 0.55 > code @ other
+
+
+def test_a_shaded_brain_can_host_a_lesion_and_a_neck_cannot():
+    shaded = brain() * np.linspace(1.6, 0.5, SIDE, dtype=np.float32)[:, None]
+    tissues = cv2.resize(np.random.default_rng(0).uniform(0.2, 2, (40, 40)).astype(np.float32), (SIDE, SIDE))
+    assert lesions.has_brain_at_back(shaded)
+    assert not lesions.has_brain_at_back(brain() * tissues)

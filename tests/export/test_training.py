@@ -91,6 +91,13 @@ def test_marks_follow_moves_and_pastes(seed):
         assert image[y - 2 : y + 3, x - 2 : x + 3].min() > 0.8
 
 
+def test_quarter_turns_show_a_picture_in_every_direction():
+    rng, image = np.random.default_rng(0), toy("light", 0)[0] / np.float32(255)
+    turns = [np.rot90(image, count) for count in range(4)]
+    moved = (effects.move(rng, image, np.zeros(1), 96, Augmentation(quarter_turns=0.7))[0] for _ in range(30))
+    assert {[np.allclose(one, turn, atol=0.01) for turn in turns].index(True) for one in moved} == {0, 1, 2, 3}
+
+
 def test_painting_out_removes_the_lesion_and_its_control_does_not():
     image = toy("notumor", 0)[0] / np.float32(255)
     image[42:54, 20:32] = 1
