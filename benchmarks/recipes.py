@@ -27,17 +27,21 @@ class File(NamedTuple):
 class Trial(NamedTuple):
     """One way to train, and the files that are exported from it."""
 
-    training: str  # arguments of `bt-export train`
+    training: str  # arguments of `bt-export train` or `cross-validate`
     manifest: str
     files: Sequence[File]
     slices: int | None = None  # train and test on a random part of the manifest, of the paper's size
-    folds: int = 0  # cross-validate, in place of one split
+    cross_validates: bool = False
+    on_groups: str = ""  # more arguments for the split by group
+
+    def arguments(self, split: str) -> list[str]:
+        return [*self.training.split(), *self.on_groups.split() * (split == "groups")]
 
 
 _LATE_TAP = "--option efficientnet-273 --option svm --set features.pooling=mean"
 TRIALS = {
     "mica": Trial(
-        "mica --option short --epochs 30 --set schedule.batch_size=32",
+        "mica --option short",
         "nickparvar",
         [
             File("knn", published="96.58"),
@@ -47,9 +51,10 @@ TRIALS = {
             File("svm", "--option svm", "96.23"),
             File("forest", "--option forest", "93.24"),
         ],
+        on_groups="--epochs 4",
     ),
     "gamma-glcm": Trial(
-        "gamma-glcm --option slim",
+        "gamma-glcm --option slim --option short",
         "nickparvar",
         [File("tap-115", published="99.05"), File("tap-273", _LATE_TAP)],
         slices=2100,
@@ -64,12 +69,17 @@ TRIALS = {
         [File("logistic"), File("logistic-int8", "--precision int8")],
     ),
     "squeezed-eff": Trial(
-        "squeezed-eff --option stand-in --option one-cycle --epochs 20 --set schedule.batch_size=64",
+        "squeezed-eff --option stand-in --option short",
         "nickparvar",
         [File("softmax", published="98.93"), File("views", "--option tta", "99.08")],
     ),
-    "vbm-cnn": Trial("vbm-cnn --option augment-first", "navoneel", [File("softmax", published="98")], folds=10),
-    "vbm-cnn-wide": Trial("vbm-cnn --option augment-first --option wide", "navoneel", [File("softmax")], folds=10),
+    "vbm-cnn": Trial(
+        "vbm-cnn --option augment-first --option wide --folds 10",
+        "navoneel",
+        [File("softmax", published="98")],
+        cross_validates=True,
+        on_groups="--folds 3",
+    ),
 }
 _SPLITS = {"publisher": "test", "groups": "0"}  # and what each is scored on
 _REFUSED = "refused"
@@ -86,7 +96,7 @@ def main() -> None:
     print("|---|---|--:|--:|--:|--:|")
     for name in options.trials:
         trial = TRIALS[name]
-        scored = _cross_validated if trial.folds else _held_out
+        scored = _cross_validated if trial.cross_validates else _held_out
         whole = options.data.absolute() / f"{trial.manifest}.csv"
         for file, cells in zip(trial.files, scored(trial, whole, options.output / name, passed_on), strict=True):
             print(f"| {' | '.join([name, file.name, file.published, *cells])} |", flush=True)
@@ -99,7 +109,7 @@ def _held_out(trial: Trial, whole: Path, stem: Path, passed_on: Sequence[str]) -
     manifests = {"publisher": drawn or whole, "groups": whole}
     for split in ["publisher"] if drawn else _SPLITS:
         where = "--data", manifests[split], "--split", split, "--output", runs[split]
-        _run("train", *trial.training.split(), *passed_on, *where)
+        _run("train", *trial.arguments(split), *passed_on, *where)
     for file in trial.files:
         models = {split: run / f"{file.name}.onnx" for split, run in runs.items()}
         cells = [_scored(models[split], file, manifests[split], fold) for split, fold in _SPLITS.items()]
@@ -124,8 +134,8 @@ def _cross_validated(trial: Trial, whole: Path, stem: Path, passed_on: Sequence[
     for split in _SPLITS:
         results = Path(f"{stem}-{split}", "results.json")
         if not results.exists():
-            where = "--data", whole, "--split", split, "--folds", trial.folds, "--output", results.parent
-            _run("cross-validate", *trial.training.split(), *passed_on, *where)
+            where = "--data", whole, "--split", split, "--output", results.parent
+            _run("cross-validate", *trial.arguments(split), *passed_on, *where)
         found += json.loads(results.read_text())["variants"].values()
     yield [*(_percent(one["accuracy"]) for one in found), _megabytes(found[0]["size_bytes"])]
 
