@@ -36,7 +36,7 @@ def test_a_name_is_a_shipped_file_or_else_an_untrained_recipe():
     every = choose_variants(recipes(), PRECISIONS)
     assert len(every) == len(set(every.values())) == 6 * 4
     trained = {name for name, variant in every.items() if not variant.is_untrained_recipe}
-    assert trained == {"edge", "edge-fp16", "edge-fp32", "edge-int8-symmetric", "mica"}
+    assert trained == {"edge", "edge-fp16", "edge-fp32", "edge-int8-symmetric", "mica", "mica-fp16"}
     assert choose_variants(["xcepfusion", "vbm-cnn-int8"], ()) == {
         "xcepfusion": Variant("xcepfusion", "fp32", True),
         "vbm-cnn-int8": Variant("vbm-cnn", "int8", True),

@@ -291,8 +291,9 @@ def test_data_that_cannot_work_is_reported_before_training(tmp_path, capsys, cou
     assert (said in capsys.readouterr().err, (tmp_path / "run").exists()) == (True, False)
 
 
-def test_the_shipped_mica_is_never_ok():
-    results = list(Classifier("mica", "onnxruntime").predict_many(head(seed, seed % 2 == 0) for seed in range(4)))
+@pytest.mark.parametrize("name", ["mica", "mica-fp16"])
+def test_the_shipped_mica_is_never_ok(name):
+    results = list(Classifier(name, "onnxruntime").predict_many(head(seed, seed % 2 == 0) for seed in range(4)))
     assert {(one.status, one.reason_codes[0]) for one in results} == {("uncertain", "leaking_split")}
 
 
