@@ -200,6 +200,17 @@ def test_the_cache_is_renewed_only_when_a_file_changes(tmp_path):
     assert calls == [b"1", b"2"]
 
 
+@pytest.mark.parametrize("name", ["cuts.json", "0-marks.npy"])
+def test_a_damaged_cache_is_made_again(tmp_path, name):
+    voxels, mask = toy_head(1, "flair", True)
+    entry = prepared(tmp_path, voxels, mask)[0].entry
+    (path,) = tmp_path.glob(f"cache/*/{name}")
+    whole = path.read_bytes()
+    path.write_bytes(whole[: len(whole) // 2] + b"\7" + whole[len(whole) // 2 + 1 :])
+    load_series([(entry, LESION)], 1, SIDES, tmp_path / "cache")
+    assert path.read_bytes() == whole
+
+
 def test_false_alarms_are_drawn_more_often(run):
     data = run.load_data()
     pool, rng = SlabPool(data.training_series, data.background), np.random.default_rng(0)

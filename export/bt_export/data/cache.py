@@ -3,6 +3,7 @@
 import hashlib
 import json
 import shutil
+import zlib
 from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -14,7 +15,7 @@ from numpy.typing import NDArray
 from bt_runtime.support import atomic_write
 
 _VERSION = 2  # rises when preparation changes what is stored
-_INDEX = "cuts.json"
+_INDEX, _CHECKSUM = "cuts.json", "checksum"
 
 
 @dataclass(frozen=True)
@@ -56,17 +57,25 @@ class StoredCut:
 
 
 def cached(cache: Path, files: Iterable[Path], settings: Any, prepare: Callable[[], Iterable[Cut]]) -> list[StoredCut]:
-    """The cuts that `prepare` makes. It is called again only if one of the `files` or the `settings` has changed."""
+    """The cuts that `prepare` makes. It is called again only if the `files`, `settings` or stored cuts change."""
     stamps = [(str(file.resolve()), file.stat().st_size, file.stat().st_mtime_ns) for file in files]
     folder = cache / hashlib.sha256(repr((_VERSION, stamps, settings)).encode()).hexdigest()[:24]
-    if not (folder / _INDEX).exists():
-        shutil.rmtree(folder, ignore_errors=True)  # what a killed run left
+    if not ((folder / _CHECKSUM).exists() and (folder / _CHECKSUM).read_bytes() == _checksum(folder)):
+        shutil.rmtree(folder, ignore_errors=True)  # what a killed run or a power cut left
         folder.mkdir(parents=True)
         index = [_store(cut, folder / str(number)) for number, cut in enumerate(prepare())]
-        with atomic_write(folder / _INDEX, "w") as stream:
-            json.dump(index, stream)
+        (folder / _INDEX).write_text(json.dumps(index))
+        with atomic_write(folder / _CHECKSUM, durable=False) as stream:
+            stream.write(_checksum(folder))
     index = json.loads((folder / _INDEX).read_text())
     return [StoredCut(Layout(**one["layout"]), one["digest"], folder / str(n)) for n, one in enumerate(index)]
+
+
+def _checksum(folder: Path) -> bytes:
+    total = 0
+    for path in sorted([*folder.glob("*.npy"), *folder.glob(_INDEX)]):
+        total = zlib.crc32(path.read_bytes(), total)
+    return b"%08x" % total
 
 
 def _store(cut: Cut, stem: Path) -> dict[str, Any]:
