@@ -41,6 +41,8 @@ def main() -> int:
 def _build(options: argparse.Namespace) -> int:
     is_jetson = "jetson" in options.extras
     model = load_model(options.model, "tensorrt" if is_jetson else "auto")
+    if model.info.self_test is None:
+        raise BtError(f"{options.model} holds no stored answers, which the installer checks; export it again")
     output = options.output or Path(f"bt-edge-{options.arch}.tar")
     with tempfile.TemporaryDirectory() as scratch, atomic_write(output) as stream:
         folder = Path(scratch, "bt-edge")

@@ -30,7 +30,7 @@ def test_the_bundle_installs_and_runs_with_no_network(tmp_path):
             isolated, env={"PATH": os.environ["PATH"], "PYTHON": sys.executable}, capture_output=True, text=True
         )
 
-    folder, prefix = bundle(tmp_path, "--extras", "serve", "--model", toy_path()), tmp_path / "installed"
+    folder, prefix = bundle(tmp_path, "--extras", "serve", "--model", "edge-fp16"), tmp_path / "installed"
     done = offline("sh", folder / "install.sh", prefix)
     assert (done.returncode, "pass" in done.stdout) == (0, True), done.stderr
     assert offline(prefix / "bin/bt", "predict", put(tmp_path / "a.png", encoded(head()))).returncode == 0
@@ -38,6 +38,12 @@ def test_the_bundle_installs_and_runs_with_no_network(tmp_path):
     assert "\nEnvironment=BT_SERVE_MODEL=/opt/bt-edge/model.onnx\n" in (prefix / "bt-serve.service").read_text()
     put(folder / "model.onnx", b"changed")
     assert "model.onnx: FAILED" in offline("sh", folder / "install.sh", prefix).stdout
+
+
+def test_a_model_that_could_not_be_installed_is_not_bundled(tmp_path):
+    building = [sys.executable, ROOT / "devices/bundle/build.py", "--model", toy_path(), "--output", tmp_path / "a.tar"]
+    done = subprocess.run(building, capture_output=True, text=True)
+    assert (done.returncode, "no stored answers" in done.stderr, list(tmp_path.iterdir())) == (2, True, [])
 
 
 def test_the_service_takes_a_bundles_own_model_before_that_of_a_profile(monkeypatch):
